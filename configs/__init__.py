@@ -1,0 +1,1 @@
+"""Example configs for both hosts, installed as ``stepfuse.configs``."""

@@ -1,0 +1,13 @@
+"""PyTorch optimizers on one batched core, with updates inside backward.
+
+The names below are the whole public interface.
+"""
+
+from ._algorithms.adafactor import Adafactor
+from ._algorithms.adan import DAdaptAdan
+from ._algorithms.kron import Kron
+from ._algorithms.nag import NAG
+from ._algorithms.prodigy_schedulefree import ProdigyPlusScheduleFree
+
+__all__ = ["NAG", "Adafactor", "DAdaptAdan", "Kron", "ProdigyPlusScheduleFree"]
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Each algorithm: its options, its state and its maths."""

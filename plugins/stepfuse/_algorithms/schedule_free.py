@@ -1,0 +1,95 @@
+"""Schedule-Free averaging (Defazio et al., arXiv:2405.15682).
+
+z takes the raw steps, x is a weighted average of z, and gradients are taken at
+y = beta1 * x + (1 - beta1) * z. Only z is stored: the parameter holds y in training and x in
+evaluation.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.base import Group
+from .._engine.driver import chunks
+from .._engine.graph import Value
+from .._engine.trace import Trace, working_dtype
+from .cautious import cautious
+
+State = Mapping[Tensor, dict[str, Any]]
+
+
+def averaging(group: Group, h: Tensor, weight_sum: Tensor) -> dict[str, Tensor]:
+    """The step's averaging weight c, and xi, the share of z's step that y takes."""
+    beta1 = group["betas"][0]
+    weight_sum = weight_sum + h * h
+    c = torch.where(weight_sum > 0, h * h / weight_sum, 0.0)
+    if group["schedulefree_c"] > 0:
+        c = (c * ((1 - beta1) * group["schedulefree_c"])).clamp_max(1.0)
+    return {"c": c, "xi": 1 - beta1 * (1 - c), "weight_sum": weight_sum}
+
+
+def z_state(t: Trace) -> Value:
+    return t.state("z", t.state_dtype, start=lambda params: params, stochastic=True)
+
+
+def move(t: Trace, k: Any, u: Value, when: Value | None) -> None:
+    """Step y and z along the update ``u``."""
+    y, z = t.param, z_state(t)
+    if k.decays and k.decay_by_lr:
+        u = u + k.decay * y
+    if k.cautious or k.grams:
+        delta = k.c * (y - z) + k.h_xi * u
+        new_y = y - (cautious(delta, u) if k.cautious else delta.abs() * u.sign())
+    else:
+        new_y = y.lerp(z, k.c) - k.h_xi * u
+    new_z = z - k.h * u
+    if k.decays and not k.decay_by_lr:
+        new_y, new_z = new_y - k.decay * k.xi * y, new_z - k.decay * y
+    t.store(y, new_y, when)
+    t.store(z, new_z, when)
+
+
+@torch.no_grad()
+def show_average(group: Group, state: State) -> None:
+    """Put x in the parameters, and keep y, which rounding could not recover."""
+    for params in _batches(group, state, "z"):
+        y = torch.stack(params)
+        x = _towards(y, _stacked(params, state, "z"), 1 - 1 / group["betas"][0])
+        torch._foreach_copy_(params, x.unbind())
+        for param, kept in zip(params, y.unbind(), strict=True):
+            state[param]["y"] = kept
+
+
+@torch.no_grad()
+def show_training_point(group: Group, state: State) -> None:
+    """Put y back: exactly, except where the weights were changed during evaluation."""
+    beta1 = group["betas"][0]
+    for params in _batches(group, state, "y"):
+        x, y, z = torch.stack(params), _stacked(params, state, "y"), _stacked(params, state, "z")
+        untouched = x == _towards(y, z, 1 - 1 / beta1)
+        torch._foreach_copy_(params, torch.where(untouched, y, _towards(x, z, 1 - beta1)).unbind())
+        for param in params:
+            del state[param]["y"]
+
+
+def _towards(start: Tensor, z: Tensor, weight: float) -> Tensor:
+    wide = working_dtype(start.dtype)
+    return start.to(wide).lerp(z.to(wide), weight).to(start.dtype)
+
+
+def _stacked(params: list[Tensor], state: State, key: str) -> Tensor:
+    return torch.stack([state[param][key] for param in params]).to(params[0].device)
+
+
+def _batches(group: Group, state: State, key: str) -> Iterator[list[Tensor]]:
+    alike = defaultdict(list)
+    for param in dict.fromkeys(group["params"]):
+        if key in state.get(param, ()):
+            alike[param.shape, param.dtype, param.device, state[param][key].device].append(param)
+    for (shape, _, device, _), params in alike.items():
+        yield from chunks(params, shape.numel(), device)

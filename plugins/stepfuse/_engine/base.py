@@ -1,0 +1,144 @@
+"""The `torch.optim` contract: options, groups, saving and loading."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from . import checkpoint, options
+from .options import Check, OptionError
+
+Group: TypeAlias = dict[str, Any]
+
+_COMMON: dict[str, Check] = {
+    "stochastic_rounding": options.flag,
+    "skip_nonfinite": options.flag,
+    "seed": options.integer(),
+}
+# How the step is run. These change no result, so they are neither in groups nor saved.
+_EXECUTION: dict[str, Check] = {
+    "fused_back_pass": options.flag,
+    "bucket_size": options.optional(options.integer(1)),
+    "backend": options.one_of("auto", "torch", "triton"),
+}
+# Keys that torch's schedulers and tools add, some close to the name of an option.
+_TORCH_KEYS = {"params", "param_names", "initial_lr", "max_momentum", "base_momentum"}
+
+
+class CheckedOptimizer(torch.optim.Optimizer):
+    """An optimizer that checks every option at once, and whose state survives a round trip."""
+
+    #: The name in checkpoints.
+    _algorithm: ClassVar[str]
+    #: The algorithm's options.
+    _checks: ClassVar[Mapping[str, Check]]
+    #: Options that no group may set to a value of its own.
+    _shared: ClassVar[tuple[str, ...]] = ()
+
+    _options_by_algorithm: ClassVar[dict[str, Mapping[str, Check]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if "_checks" in vars(cls):
+            cls._options_by_algorithm[cls._algorithm] = cls._checks
+
+    def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
+        given = {
+            "stochastic_rounding": True,
+            "skip_nonfinite": True,
+            "seed": 0,
+            "fused_back_pass": False,
+            "bucket_size": None,
+            "backend": "auto",
+            **given,
+        }
+        defaults = self._checked(given, in_group=False)
+        self._execution = {name: defaults.pop(name) for name in _EXECUTION}
+        if self._execution["backend"] == "triton":
+            raise OptionError(
+                "backend='triton' is not available: this release has no Triton kernels. "
+                "Use backend='auto' or 'torch', which also run on GPUs."
+            )
+        self._settle(defaults)
+        super().__init__(params, defaults)
+
+    def _settle(self, defaults: Group) -> None:
+        """Resolve what depends on several of the constructor's options."""
+
+    def _start_group(self, group: Group) -> None:
+        """Check a new group's options against each other, and start its running values."""
+
+    def _checked(self, given: Mapping[str, Any], *, in_group: bool) -> Group:
+        checks = {**self._checks, **_COMMON, **_EXECUTION}
+        for key in given:
+            # A group may be handed on from an optimizer like this one, running values and all.
+            inherited = in_group and (key in _TORCH_KEYS or "algorithm" in given)
+            if key not in checks and not inherited:
+                options.refuse_unknown(
+                    key, self._algorithm, checks, self._options_by_algorithm, in_group=in_group
+                )
+        return {key: checks[key](key, x) if key in checks else x for key, x in given.items()}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, with any options of their own, at any point of a run."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
+        param_group.update(self._checked(param_group, in_group=True))
+        whole = {**self._execution, **{name: self.defaults[name] for name in self._shared}}
+        for name, value in whole.items():
+            if param_group.get(name, value) != value:
+                raise OptionError(
+                    f"{name}={param_group[name]!r} cannot be set for one group. "
+                    f"Pass it to {self._algorithm} itself."
+                )
+        super().add_param_group(param_group)
+        try:
+            for param in param_group["params"]:
+                if not param.is_floating_point() and (param.requires_grad or param.is_complex()):
+                    raise OptionError(
+                        f"{self._algorithm} cannot train a {param.dtype} parameter. Store a "
+                        "complex one as a real tensor, with torch.view_as_real."
+                    )
+            self._start_group(param_group)
+        except OptionError:
+            self.param_groups.pop()
+            raise
+        param_group.update(
+            algorithm=self._algorithm, format_version=checkpoint.FORMAT_VERSION, nonfinite=0.0
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as tensors and plain values. As in torch, the tensors are live."""
+
+        def finish(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            return {
+                "state": checkpoint.map_tensors(saved["state"], checkpoint.standalone),
+                "param_groups": [checkpoint.saved_group(group) for group in saved["param_groups"]],
+            }
+
+        with self.register_state_dict_post_hook(finish, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a copy of saved state, with its dtypes kept, on each parameter's device."""
+        saved: dict[str, Any] = {}
+
+        # torch would cast the state to each parameter's dtype, so it gets the groups alone.
+        def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            saved.update(given)
+            groups = checkpoint.loaded_groups(given["param_groups"], self.param_groups)
+            return {"state": {}, "param_groups": groups}
+
+        def install(_: torch.optim.Optimizer) -> None:
+            for old, new in zip(saved["param_groups"], self.param_groups, strict=True):
+                for index, param in zip(old["params"], new["params"], strict=True):
+                    if entry := saved["state"].get(index):
+                        self.state[param] = checkpoint.copied(entry, param.device)
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)

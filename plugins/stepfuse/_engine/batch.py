@@ -1,0 +1,119 @@
+"""Runs a program on one batch: loads, computes, rounds once and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import randomness
+from .graph import Value
+from .program import Output, Program
+from .tasks import Task
+from .trace import StateKey, Trace
+from .transfer import Stack, upload
+from .workspace import Workspace
+
+# Gives the stack for a rule's `Trace.supplied` value.
+Supply: TypeAlias = Callable[[str, list[Task]], Tensor]
+
+
+def run_batch(
+    program: Program,
+    tasks: list[Task],
+    state: dict[StateKey, Tensor],
+    workspace: Workspace,
+    supply: Supply,
+) -> dict[str, Tensor]:
+    """Update ``tasks`` and their stacked ``state``; return each tensor's share of each sum."""
+    trace = program.trace
+    params = [task.slot.param for task in tasks]
+    dithered = [out for out in program.outputs if _is_dithered(out.old, trace, tasks[0])]
+    scratch = workspace.take(
+        len(program.scratch) + bool(dithered),
+        len(tasks),
+        trace.true_shape,
+        trace.wide,
+        params[0].device,
+    )
+    registers = program.registers.copy()
+    for register, buffer in zip(program.scratch, scratch, strict=False):
+        registers[register] = buffer.tensor
+
+    numbers = _numbers(tasks, trace)
+    for source in program.inputs:
+        op, name = source.value.op, source.value.detail
+        if op == "number":
+            loaded = numbers[name]
+        elif op == "supplied":
+            loaded = supply(name, tasks).view(-1, *trace.shape).to(trace.wide)
+        elif op == "buffer":
+            loaded = state[name]
+        elif op == "state" and source.scratch is None:
+            loaded = state[name] if state[name].dtype == trace.wide else state[name].to(trace.wide)
+        elif op == "state":
+            assert source.scratch is not None
+            loaded = scratch[source.scratch].tensor.copy_(state[name])
+        else:
+            tensors = params if op == "param" else [task.grad for task in tasks]
+            if source.scratch is None:
+                loaded = tensors[0].unsqueeze(0)
+            else:
+                loaded = scratch[source.scratch].gather(tensors)
+        registers[source.register] = loaded
+
+    for function, args, out, result in program.instructions:
+        operands = [registers[arg] for arg in args]
+        if out is None:
+            registers[result] = function(*operands)
+        else:
+            registers[result] = function(*operands, out=registers[out])
+
+    if dithered:
+        _round_stochastically([registers[out.register] for out in dithered], scratch[-1], tasks)
+    for output in program.outputs:
+        if output.old.op == "state":
+            state[output.old.detail].copy_(registers[output.register])
+        else:
+            _stack_of(output, registers[output.register], scratch, trace).scatter(params)
+    shares = {name: registers[at] for name, at in program.sums.items()}
+    return {name: x.flatten() if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
+
+
+def _stack_of(output: Output, result: Tensor, scratch: list[Stack], trace: Trace) -> Stack:
+    return Stack(result, trace.true_shape) if output.scratch is None else scratch[output.scratch]
+
+
+def _numbers(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
+    """The coefficients: shared where the tensors agree, and otherwise one for each."""
+    first, device = tasks[0].coefficients, tasks[0].slot.param.device
+    numbers = first.placed(trace.wide, device)
+    if all(task.coefficients is first for task in tasks):
+        return numbers
+    numbers = dict(numbers)
+    for name, value in first.numbers.items():
+        # Device values belong to the group, so only host numbers can differ.
+        if not isinstance(value, Tensor):
+            column = [float(task.coefficients.numbers[name]) for task in tasks]
+            if len(set(column)) > 1:
+                numbers[name] = upload(column, trace.wide, device).view(-1, *[1] * len(trace.shape))
+    return numbers
+
+
+def _is_dithered(old: Value, trace: Trace, task: Task) -> bool:
+    if trace.dtype != torch.bfloat16 or not task.variant.stochastic:
+        return False
+    return old.op == "param" or trace.states[old.detail].stochastic
+
+
+def _round_stochastically(results: list[Tensor], spare: Stack, tasks: list[Task]) -> None:
+    """Round float32 to bfloat16 values, up with a probability equal to the fraction dropped.
+
+    Copies of the weights share their noise, so that rounding does not drive them apart.
+    """
+    noise = spare.tensor.view(torch.int32)
+    randomness.fill_bits(noise, [task.random_key() for task in tasks])
+    for result in results:
+        result.view(torch.int32).add_(noise).bitwise_and_(-0x10000)

@@ -1,0 +1,129 @@
+"""State kept stacked, with each parameter's entry in ``optimizer.state`` a view of its row."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tasks import Task
+from .trace import StateKey, StateSpec, Trace
+from .transfer import upload
+
+
+def read(state: dict[str, Any], key: StateKey) -> Tensor | None:
+    if isinstance(key, str):
+        return state.get(key)
+    items = state.get(key[0], ())
+    return items[key[1]] if key[1] < len(items) else None
+
+
+def _write(state: dict[str, Any], key: StateKey, view: Tensor) -> None:
+    if isinstance(key, str):
+        state[key] = view
+    else:
+        name, at = key
+        items = state.get(name, [])
+        state[name] = [*items[:at], view, *items[at + 1 :]]
+
+
+class Block:
+    """The state of tensors that have one shape, dtype and device, and first stepped together."""
+
+    def __init__(self, tasks: list[Task]) -> None:
+        self._params = [task.slot.param for task in tasks]
+        self._states = [task.state for task in tasks]
+        first = self._params[0]
+        self.shape, self.dtype, self.device = tuple(first.shape), first.dtype, first.device
+        self.stacks: dict[StateKey, Tensor] = {}
+        self._addresses: dict[StateKey, list[int]] = {}
+        for row, task in enumerate(tasks):
+            task.slot.block, task.slot.row = self, row
+
+    def __len__(self) -> int:
+        return len(self._params)
+
+    def holds(self, tasks: list[Task]) -> bool:
+        """False once a host has moved or cast a parameter, or replaced some of its state."""
+        dtype, device, states = self.dtype, self.device, self._states
+        for task in tasks:
+            param = task.slot.param
+            if param.dtype != dtype or param.device != device:
+                return False
+            if task.state is not states[task.slot.row]:
+                return False
+        for key, addresses in self._addresses.items():
+            for task in tasks:
+                entry = read(task.state, key)
+                if entry is None or entry.data_ptr() != addresses[task.slot.row]:
+                    return False
+        return True
+
+    def provide(self, trace: Trace) -> None:
+        """Make the state that ``trace`` declares, and free what it releases."""
+        for key, spec in trace.states.items():
+            stack = self.stacks.get(key)
+            if stack is None or stack.dtype != spec.dtype or stack.shape[1:] != spec.shape:
+                self._stack(key, spec)
+        for name in trace.released:
+            self.stacks.pop(name, None)
+            self._addresses.pop(name, None)
+            for state in self._states:
+                state.pop(name, None)
+
+    def _stack(self, key: StateKey, spec: StateSpec) -> None:
+        stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)
+        entries = [read(state, key) for state in self._states]
+        if any(entry is None for entry in entries):
+            if callable(spec.start):
+                stack.copy_(spec.start(torch.stack(self._params)))
+            else:
+                stack.fill_(spec.start)
+        views = stack.unbind()
+        for view, entry in zip(views, entries, strict=True):
+            if entry is None:
+                continue
+            if entry.shape != view.shape:
+                raise ValueError(
+                    f"The state {key!r} of a parameter of shape {self.shape} has shape "
+                    f"{tuple(entry.shape)}, not {spec.saved_shape}. It was made for another model "
+                    "or with other options: restore those, or start with a fresh optimizer."
+                )
+            view.copy_(entry)
+        for state, view in zip(self._states, views, strict=True):
+            _write(state, key, view)
+        self.stacks[key] = stack.view(len(self), *spec.shape)
+        self._addresses[key] = [view.data_ptr() for view in views]
+
+
+class Rows:
+    """Some rows of a block's state: a slice where they are adjacent, and otherwise a copy."""
+
+    def __init__(self, block: Block, tasks: list[Task], trace: Trace) -> None:
+        self._block = block
+        self._index: Tensor | None = None
+        stacks = {key: block.stacks[key] for key in trace.states}
+        first = tasks[0].slot.row
+        if len(tasks) == len(block):
+            self.stacks = stacks
+        elif adjacent(tasks):
+            self.stacks = {key: stack[first : first + len(tasks)] for key, stack in stacks.items()}
+        else:
+            self._index = upload([task.slot.row for task in tasks], torch.int64, block.device)
+            self.stacks = {key: stack.index_select(0, self._index) for key, stack in stacks.items()}
+
+    def write_back(self) -> None:
+        if self._index is not None:
+            for key, stack in self.stacks.items():
+                self._block.stacks[key].index_copy_(0, self._index, stack)
+
+
+def adjacent(tasks: list[Task]) -> bool:
+    """Whether tasks, sorted by row, have no row missing between them."""
+    return tasks[-1].slot.row - tasks[0].slot.row == len(tasks) - 1
+
+
+def largest_state(trace: Trace) -> int:
+    return max((math.prod(spec.shape) for spec in trace.states.values()), default=1)

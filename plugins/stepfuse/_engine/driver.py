@@ -1,0 +1,94 @@
+"""The batched torch driver: sorts tensors into batches and runs their rule on each."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+
+from .batch import Supply, run_batch
+from .blocks import Block, Rows, adjacent, largest_state
+from .graph import Shape
+from .program import Program
+from .stacked import chunk_elements
+from .sums import Sums
+from .tasks import Task
+from .trace import Trace
+from .workspace import Workspace
+
+T = TypeVar("T")
+
+
+def chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[list[T]]:
+    """Split items of ``size`` elements each evenly, into lists of one chunk at most."""
+    count = -(-len(items) // max(1, chunk_elements(device) // size))
+    for at in range(count):
+        yield list(items[at * len(items) // count : (at + 1) * len(items) // count])
+
+
+def trace_rule(task: Task, shape: Shape, dtype: torch.dtype) -> Trace:
+    variant = task.variant
+    trace = Trace(shape, dtype, variant.guard)
+    numbers = {name: trace.number(name) for name in task.coefficients.numbers}
+    variant.rule(trace, SimpleNamespace(**variant.flags, **numbers))
+    return trace
+
+
+class TorchDriver:
+    def __init__(self) -> None:
+        self._programs: dict[Any, Program] = {}
+        self._workspace = Workspace()
+
+    def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
+        for block, members in self._by_block(tasks):
+            variants: dict[Any, list[Task]] = defaultdict(list)
+            for task in members:
+                variants[task.variant].append(task)
+            for same in variants.values():
+                program = self._program(same[0], block)
+                block.provide(program.trace)
+                # Scattered rows are copied, and state can be much larger than its parameter.
+                size = largest_state(program.trace)
+                for batch in [same] if adjacent(same) else chunks(same, size, block.device):
+                    rows = Rows(block, batch, program.trace)
+                    shares = run_batch(program, batch, rows.stacks, self._workspace, supply)
+                    rows.write_back()
+                    sums.record([task.slot.index for task in batch], shares)
+
+    def end_step(self) -> None:
+        self._workspace.trim()
+
+    def _by_block(self, tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:
+        """Tasks in order of row. Those without a sound block get a new one."""
+        known: dict[Block | None, list[Task]] = defaultdict(list)
+        for task in sorted(tasks, key=lambda task: task.slot.index):
+            known[task.slot.block].append(task)
+        homeless: dict[Any, list[Task]] = defaultdict(list)
+        for block, members in known.items():
+            if block is not None and block.holds(members):
+                yield block, members
+                continue
+            for task in members:
+                param = task.slot.param
+                homeless[task.variant, param.shape, param.dtype, param.device].append(task)
+        known.clear()  # lets each old block go as soon as its rows have moved
+        for (_, shape, _, device), members in homeless.items():
+            members.sort(key=lambda task: task.slot.index)
+            for chunk in chunks(members, shape.numel(), device):
+                yield Block(chunk), chunk
+
+    def _program(self, task: Task, block: Block) -> Program:
+        in_place = (
+            2 * math.prod(block.shape) > chunk_elements(block.device)
+            and task.slot.param.is_contiguous()
+            and task.grad.is_contiguous()
+            and task.grad.dtype == block.dtype
+        )
+        key = (task.variant, block.shape, block.dtype, in_place)
+        if key not in self._programs:
+            self._programs[key] = Program(trace_rule(task, block.shape, block.dtype), in_place)
+        return self._programs[key]

@@ -1,0 +1,77 @@
+"""The torch form of each operation in `graph`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from . import stacked
+from .graph import Value
+
+
+def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def as_numbers(x: Tensor, other: float, out: Tensor | None = None) -> Tensor:
+        return compare(x, other, out=torch.empty_like(x) if out is None else out)
+
+    return as_numbers
+
+
+def _rsub(x: Tensor, other: float, out: Tensor | None = None) -> Tensor:
+    return other - x if out is None else torch.neg(x, out=out).add_(other)
+
+
+def _round(x: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    return x.to(dtype).to(x.dtype) if out is None else out.copy_(x.to(dtype))
+
+
+def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(x) if out is None else out
+    # Multiplying the bit patterns zeroes NaNs too, in one pass.
+    bits = torch.int64 if x.dtype == torch.float64 else torch.int32
+    torch.mul(x.view(bits), keep.to(bits), out=out.view(bits))
+    return out
+
+
+# Each takes ``out=``, which may be one of its operands.
+POINTWISE: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "rsub": _rsub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "add_product": torch.addcmul,
+    "sub_product": partial(torch.addcmul, value=-1),
+    "lerp": torch.lerp,
+    "reciprocal": torch.reciprocal,
+    "abs": torch.abs,
+    "sign": torch.sign,
+    "sqrt": torch.sqrt,
+    "rsqrt": torch.rsqrt,
+    "atan": torch.atan,
+    "max": torch.clamp_min,
+    "min": torch.clamp_max,
+    "gt": _comparison(torch.gt),
+    "lt": _comparison(torch.lt),
+    "round": _round,
+    "screen": _screen,
+}
+
+
+def allocating(value: Value) -> Callable[..., Tensor]:
+    """The function for a value that is not element-wise. Its result is a new tensor."""
+    source = value.args[0]
+    assert isinstance(source, Value)
+    size, detail = source.size, value.detail
+    functions: dict[str, Callable[..., Tensor]] = {
+        "sum": stacked.total,
+        "norm": stacked.norm,
+        "mean": lambda x: stacked.total(x).div_(size),
+        "rms": lambda x: stacked.norm(x).mul_(size**-0.5),
+        "axis_mean": lambda x: stacked.axis_mean(x, detail),
+        "every": lambda x: x.view(-1, *value.shape[:-1], size)[..., ::detail].clone(),
+        "call": detail,
+    }
+    return functions[value.op]

@@ -1,0 +1,89 @@
+"""Random numbers keyed on seed, step, parameter index and element offset.
+
+They depend on nothing else, so ranks agree, resumes are exact and batching changes nothing.
+Elements come from fixed tables, because a generator costs more than the rest of a step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from .transfer import upload
+
+_MASK = 2**64 - 1
+_TABLE = 2**16
+
+
+def key(*parts: int) -> int:
+    """Hash integers to 64 bits, with the constants of SplitMix64."""
+    x = 0
+    for part in parts:
+        x = (x + part + 0x9E3779B97F4A7C15) & _MASK
+        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+        x ^= x >> 31
+    return x
+
+
+def uniform(*parts: int) -> float:
+    """A number in [0, 1)."""
+    return (key(*parts) >> 11) / 2**53
+
+
+@cache
+def _shuffled(device: torch.device) -> Tensor:
+    """Every 16-bit number once, in a fixed random order."""
+    return torch.tensor(sorted(range(_TABLE), key=key), dtype=torch.int32, device=device)
+
+
+@cache
+def _normals_and_signs(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Shuffled quantiles of the normal, and signs. Each is doubled so that windows wrap."""
+    order = _shuffled(torch.device("cpu")).repeat(2)
+    normals = torch.special.ndtri((order.double() + 0.5) / _TABLE).float()
+    return normals.to(device), (order % 2 * 2 - 1).float().to(device)
+
+
+def _tile_draws(keys: Sequence[int], tiles: int, shift: int, device: torch.device) -> Tensor:
+    """A uniform 16-bit number for each table-sized tile of each tensor, from 16 bits of its key."""
+    draws = upload([k >> shift & 0xFFFF for k in keys], torch.int32, device)
+    if tiles == 1:
+        return draws.view(-1, 1)
+    places = draws.view(-1, 1) + torch.arange(tiles, device=device)
+    return _shuffled(device)[places % _TABLE]
+
+
+def fill_bits(out: Tensor, keys: Sequence[int]) -> None:
+    """Fill stacked int32 tensors with uniform 16-bit numbers.
+
+    The table is XORed with a fresh number, so each element's draw is exactly uniform.
+    """
+    rows = out.view(len(keys), -1)
+    whole, rest = divmod(rows.shape[1], _TABLE)
+    table = _shuffled(out.device)
+    draws = _tile_draws(keys, whole + bool(rest), 0, out.device)
+    if whole:
+        head = rows[:, : whole * _TABLE].unflatten(1, (whole, _TABLE))
+        torch.bitwise_xor(table, draws[:, :whole, None], out=head)
+        rows, draws = rows[:, whole * _TABLE :], draws[:, whole:]
+    if rest:
+        torch.bitwise_xor(table[:rest], draws, out=rows)
+
+
+def normal(keys: Sequence[int], size: int, device: torch.device) -> Tensor:
+    """A row of standard normal numbers for each key.
+
+    Windows of one table would share its small autocorrelations on every step. Signs from a
+    second window cancel them.
+    """
+    tiles = -(-size // _TABLE)
+    length = -(-size // tiles)
+    values, signs = (
+        table.unfold(0, length, 1).index_select(0, _tile_draws(keys, tiles, shift, device).view(-1))
+        for table, shift in zip(_normals_and_signs(device), (16, 32), strict=True)
+    )
+    return values.mul_(signs).view(len(keys), -1)[:, :size]

@@ -1,0 +1,67 @@
+"""Operations on stacked tensors whose result for a tensor does not depend on its batch.
+
+Axis 0 is the batch. Some of torch's CPU kernels choose their order of summation by the size of
+the batch, which would make a fused step differ from an ordinary one in its last bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# torch shares a lone sum between threads from 32,768 elements on.
+_ONE_STAGE = 16384
+_ROW = 1024
+
+
+def chunk_elements(device: torch.device) -> int:
+    """The most elements in a batch: what fits a CPU's cache, or bounds a GPU's temporaries."""
+    return 2**19 if device.type == "cpu" else 2**24
+
+
+def _whole(x: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+    count, size = x.shape[0], x.numel() // x.shape[0]
+    if size <= _ONE_STAGE or not x.is_cpu:
+        return reduce(x, dim=tuple(range(1, x.ndim)), keepdim=True)
+    tail = size % _ROW
+    if tail:
+        rows = x.reshape(count, size)
+        head = reduce(rows[:, :-tail].unflatten(1, (-1, _ROW)), dim=2)
+        parts = torch.cat([head, reduce(rows[:, -tail:], dim=1, keepdim=True)], 1)
+    else:
+        parts = reduce(x.reshape(count, -1, _ROW), dim=2)
+    return _whole(parts, reduce).view(count, *(1,) * (x.ndim - 1))
+
+
+def total(x: Tensor) -> Tensor:
+    """Each tensor's sum, with its axes kept."""
+    return _whole(x, torch.sum)
+
+
+def norm(x: Tensor) -> Tensor:
+    """Each tensor's Euclidean norm, with its axes kept."""
+    return _whole(x, torch.linalg.vector_norm)
+
+
+def axis_mean(x: Tensor, axis: int) -> Tensor:
+    """Each tensor's mean along its own ``axis``."""
+    length = x.shape[axis + 1]
+    if length > _ONE_STAGE and length * x.shape[0] == x.numel():
+        return total(x).div_(length)
+    return x.mean(axis + 1, keepdim=True)
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """The sum of each row of each matrix, as a column."""
+    return x.sum(2, keepdim=True) if x.shape[1] > 1 else total(x)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Batched matrix product. BLAS has other routines for a lone product with a vector."""
+    if b.shape[2] == 1:
+        return row_sums(a * b.mT)
+    if a.shape[1] == 1:
+        return row_sums(b.mT * a).mT
+    return torch.bmm(a, b)

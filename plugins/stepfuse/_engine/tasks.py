@@ -1,0 +1,76 @@
+"""The work that an optimizer hands to a driver."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from . import randomness
+from .trace import Trace
+from .transfer import upload
+
+if TYPE_CHECKING:
+    from .blocks import Block
+
+# A rule: given one tensor, and its flags and numbers as attributes, records an update.
+Rule: TypeAlias = Callable[[Trace, Any], None]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A parameter's place: its index among all, its group's, and its row in a block."""
+
+    param: Tensor
+    index: int
+    group: int
+    block: Block | None = None
+    row: int = 0
+
+
+@dataclass(eq=False)
+class Coefficients:
+    """What a rule is told on one step. It may branch on ``flags``, never on ``numbers``."""
+
+    flags: Mapping[str, Any]
+    numbers: Mapping[str, float | Tensor]
+    _placed: dict[Any, dict[str, Tensor]] = field(default_factory=dict, init=False)
+
+    def placed(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+        """The numbers as 0-d tensors."""
+        if (dtype, device) not in self._placed:
+            items = self.numbers.items()
+            host = {"one": 1.0} | {name: x for name, x in items if not isinstance(x, Tensor)}
+            placed = dict(zip(host, upload([*host.values()], dtype, device).unbind(), strict=True))
+            placed |= {name: x.to(device, dtype) for name, x in items if isinstance(x, Tensor)}
+            self._placed[dtype, device] = placed
+        return self._placed[dtype, device]
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """All that shapes a program except the tensor. Tensors share a batch only within one."""
+
+    rule: Rule
+    flags: Mapping[str, Any]
+    guard: bool
+    stochastic: bool
+    seed: int
+    group: int
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    """One tensor to update."""
+
+    slot: Slot
+    grad: Tensor
+    state: dict[str, Any]
+    variant: Variant
+    coefficients: Coefficients
+
+    def random_key(self) -> int:
+        return randomness.key(self.variant.seed, self.slot.index, self.state["step"])

@@ -1,0 +1,138 @@
+"""What a rule sees of one tensor, and the record of what it does to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from .graph import Shape, Value, flat, pointwise
+
+Start: TypeAlias = float | Callable[[torch.Tensor], torch.Tensor]
+# An entry of a parameter's state, or one item of an entry that is a list.
+StateKey: TypeAlias = str | tuple[str, int]
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of all arithmetic on a parameter stored as ``dtype``."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def stored_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The usual dtype of state: the parameter's, but float16 has too little range."""
+    return torch.float32 if dtype == torch.float16 else dtype
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    shape: Shape
+    saved_shape: Shape
+    dtype: torch.dtype
+    start: Start
+    stochastic: bool
+
+
+@dataclass(frozen=True)
+class Store:
+    """``old`` is replaced by ``new``, unless ``when`` is 0."""
+
+    old: Value
+    new: Value
+    when: Value | None
+
+
+class Trace:
+    """One parameter, its gradient and its state, as symbolic values.
+
+    With ``guard``, a gradient that is not finite reads as zero, and nothing is stored or
+    added to a sum for that tensor. So a rule must stay finite on a zero gradient.
+    """
+
+    def __init__(self, shape: Shape, dtype: torch.dtype, guard: bool) -> None:
+        self.true_shape = shape
+        self.shape = shape or (1,)
+        self.dtype = dtype
+        self.wide = working_dtype(dtype)
+        self.state_dtype = stored_dtype(dtype)
+        self.states: dict[StateKey, StateSpec] = {}
+        self.released: list[str] = []
+        self.stores: list[Store] = []
+        self.sums: dict[str, Value] = {}
+        self.param = Value("param", (), self.shape)
+        self.grad = Value("grad", (), self.shape)
+        self.healthy: Value | None = None
+        if guard:
+            # The norm also catches finite entries whose squares would overflow.
+            self.healthy = self.grad.norm() < math.inf
+            self.grad = pointwise("screen", self.grad, self.healthy)
+            self.sums["nonfinite"] = 1 - self.healthy
+
+    def number(self, name: str) -> Value:
+        """A coefficient that may change from step to step."""
+        return Value("number", (), flat(len(self.shape), 1), name)
+
+    def supplied(self, name: str) -> Value:
+        """A tensor of the parameter's shape that the optimizer supplies on each step."""
+        return Value("supplied", (), self.shape, name)
+
+    def state(
+        self,
+        key: StateKey,
+        dtype: torch.dtype,
+        shape: Shape | None = None,
+        *,
+        saved_shape: Shape | None = None,
+        start: Start = 0.0,
+        stochastic: bool = False,
+    ) -> Value:
+        """Declare a state tensor and return its value before this step.
+
+        ``start`` is a number, or a function of the stacked parameters. ``stochastic`` marks
+        a copy of the weights, which is rounded as they are.
+        """
+        if saved_shape is None:
+            saved_shape = self.true_shape if shape is None else shape
+        shape = shape or self.shape
+        self.states[key] = StateSpec(shape, saved_shape, dtype, start, stochastic)
+        return Value("state", (), shape, key)
+
+    def vector_state(self, key: str, dtype: torch.dtype, size: int, start: Start = 0.0) -> Value:
+        shape = flat(len(self.shape), size)
+        return self.state(key, dtype, shape, saved_shape=(size,), start=start)
+
+    def scalar_state(self, key: str, start: float = 0.0) -> Value:
+        return self.state(key, self.wide, flat(len(self.shape), 1), saved_shape=(), start=start)
+
+    def buffer(self, key: StateKey, dtype: torch.dtype, shape: Shape, start: Start) -> Value:
+        """Declare state for a `call`, which gets it as stored and changes it in place."""
+        self.states[key] = StateSpec(shape, shape, dtype, start, stochastic=False)
+        return Value("buffer", (), shape, key)
+
+    def release(self, *keys: str) -> None:
+        """Free state that the rule no longer needs."""
+        self.released += keys
+
+    def store(self, old: Value, new: Value, when: Value | None = None) -> Value:
+        """Make ``new`` the next value of the parameter or state ``old``, and return it."""
+        self.stores.append(Store(old, new, self._condition(when)))
+        return new
+
+    def add_to(self, name: str, share: Value, when: Value | None = None) -> None:
+        """Contribute to a sum over the group's tensors, known when the step closes."""
+        condition = self._condition(when)
+        self.sums[name] = share if condition is None else share * condition
+
+    def count(self, name: str, when: Value | None = None) -> None:
+        """Add 1 to a sum."""
+        condition = self._condition(when)
+        self.sums[name] = self.number("one") if condition is None else condition
+
+    def if_healthy(self, value: Value) -> Value:
+        """``value``, or 0 for a tensor that the guard skips."""
+        return value if self.healthy is None else value * self.healthy
+
+    def _condition(self, when: Value | None) -> Value | None:
+        return self.healthy if when is None else self.if_healthy(when)

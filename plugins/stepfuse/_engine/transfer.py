@@ -1,0 +1,44 @@
+"""Moves numbers and tensors to and from a stack."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Host numbers as a tensor, without waiting for the device."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def double(value: float | Tensor, device: torch.device) -> Tensor:
+    """A group's scalar as a 0-d double on ``device`` (a float on Apple GPUs, which have none)."""
+    dtype = torch.float32 if device.type == "mps" else torch.float64
+    if isinstance(value, Tensor):
+        return value.to(device, dtype)
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+class Stack:
+    """A stacked tensor that separate tensors of ``shape`` are copied into and out of."""
+
+    def __init__(self, tensor: Tensor, shape: Sequence[int]) -> None:
+        self.tensor = tensor
+        self._rows_of = tensor if shape else tensor.view(-1)
+        self._rows: list[Tensor] = []
+
+    def gather(self, tensors: list[Tensor]) -> Tensor:
+        if tensors[0].dtype == self.tensor.dtype:
+            torch.stack(tensors, out=self._rows_of)
+        else:
+            torch._foreach_copy_(self._unbound(), tensors)
+        return self.tensor
+
+    def scatter(self, tensors: list[Tensor]) -> None:
+        torch._foreach_copy_(tensors, self._unbound())
+
+    def _unbound(self) -> list[Tensor]:
+        self._rows = self._rows or list(self._rows_of.unbind())
+        return self._rows

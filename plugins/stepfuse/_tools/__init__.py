@@ -1,0 +1,1 @@
+"""The ``stepfuse`` command. Importing the core never imports this."""

@@ -1,0 +1,30 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _forbidden_skips(terminalreporter):
+        terminalreporter.write_line("STEPFUSE_NO_SKIPS is set, so skipped tests fail the run.")
+
+
+def pytest_sessionfinish(session):
+    if _forbidden_skips(session.config.pluginmanager.get_plugin("terminalreporter")):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _forbidden_skips(reporter):
+    return os.environ.get("STEPFUSE_NO_SKIPS") and reporter.stats.get("skipped")

@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from recorded import CASES, maker, replay
+
+WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_the_release(name):
+    case = CASES[name]
+    assert replay.compare(case, replay.replay(case, maker(case))) == []
+
+
+@pytest.mark.parametrize("name", WIDE)
+def test_matches_the_release_with_wide_statistics(name):
+    case = CASES[name]
+    got = replay.replay(case, maker(case, stats_dtype=torch.float32))
+    assert replay.compare(case, got, "wide") == []
+
+
+def test_kron_balances_its_factors():
+    case, made = CASES["kron-base"], []
+
+    def make(*args):
+        made.append(maker(case)(*args))
+        return made[0]
+
+    replay.replay(case, make)
+    stored = replay.load_file(f"{case['folder']}/kron-base.safetensors")
+    names = [name for group in case["groups"] for name in group["params"]]
+    params = [param for group in made[0].param_groups for param in group["params"]]
+    factors = {key: value for key, value in stored.items() if "factors/" in key}
+    assert len(factors) > len(names)
+    for key, want in factors.items():
+        name, axis = key.split("/")[-2:]
+        got = made[0].state[params[names.index(name)]]["Q"][int(axis)]
+        assert (got - want).norm() <= 1e-4 * want.norm(), key
