@@ -183,10 +183,10 @@ class Adafactor(Optimizer):
             # One factor at a time: their product can underflow.
             u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
         else:
-            v = t.state("exp_avg_sq", t.wide)
+            # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
+            v = t.state("exp_avg_sq", t.wide, start=1e-30)
             v = t.store(v, v.lerp(square + k.eps, k.mix))
-            # v is still 0 if the guard has skipped every gradient so far.
-            u = g * v.at_least(1e-38).rsqrt()
+            u = g * v.rsqrt()
 
         rate = k.rate * p.rms().at_least(k.eps_scale) if k.scaled else k.rate
         u = u * (rate / (u.rms() / k.clip).at_least(1.0))

@@ -142,16 +142,16 @@ class DAdaptAdan(Optimizer):
         t.store(previous, g)
         t.store(seen, k.now)
 
+        diff = t.store(diff, k.beta2 * diff + k.mix2_h * change)
         ahead = g + k.beta2 * change
         v = t.store(v, v.lerp(ahead * ahead, k.mix3))
-        diff = t.store(diff, k.beta2 * diff + k.mix2_h * change)
         scaled = k.h * g
         m = t.store(m, m.lerp(scaled, k.mix1))
         s = t.store(s, s.lerp(scaled, k.mix3))
 
         denominator = v.sqrt() + k.eps
-        t.add_to("G", (g / denominator * g).sum())
-        t.add_to("S", (s / denominator * s).sum())
+        t.add_to("G", (g * g / denominator).sum())
+        t.add_to("S", (s * s / denominator).sum())
         t.add_to("L", s.abs().sum())
 
         u = (m + k.beta2 * diff) / denominator

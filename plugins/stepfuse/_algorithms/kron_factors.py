@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._engine.graph import Shape
-from .._engine.stacked import chunk_elements, matmul, norm, row_sums
+from .._engine.stacked import chunk_elements, matmul, norm, row_sums, solve_triangular
 
 _TINY = 2.0**-126
 
@@ -139,10 +139,7 @@ def _times_gram(q: Tensor, x: Tensor, left: bool) -> Tensor:
 
 def _solved(q: Tensor, x: Tensor, left: bool) -> Tensor:
     """Each fibre multiplied by Q⁻ᵀ."""
-    # Transposed like this, both operands are already in LAPACK's column-major order.
-    if left:
-        return torch.linalg.solve_triangular(q, x.mT, upper=True, left=False).mT
-    return torch.linalg.solve_triangular(q.mT, x.mT, upper=False).mT
+    return solve_triangular(q.mT if left else q, x, upper=not left, left=left)
 
 
 def _unfolded(x: Tensor, axis: int) -> Tensor:

@@ -182,7 +182,7 @@ class ProdigyPlusScheduleFree(Optimizer):
                 "weights. Call optimizer.train() before the forward pass."
             )
 
-    def _meet(self, group: Group, params: list[Tensor]) -> None:
+    def _meet(self, params: list[Tensor]) -> None:
         # A tensor that starts at zero, like half of a LoRA, needs no copy of its start.
         for device in {param.device for param in params if not param.is_meta}:
             here = [param for param in params if param.device == device]
@@ -270,6 +270,10 @@ class ProdigyPlusScheduleFree(Optimizer):
             shared = estimate.advance(groups[0], torch.stack(a).sum(), torch.stack(b).sum())
             results = [shared] * len(groups)
         for group, result in zip(groups, results, strict=True):
+            if estimate.is_frozen(group):
+                for state in filter(None, map(self.state.get, group["params"])):
+                    state.pop("p0", None)
+                    state.pop("s", None)
             group.update(result, k=group["k"] + 1)
 
 

@@ -53,9 +53,7 @@ def update(t: Trace, k: Any) -> None:
         excess = (u.rms() / k.tau).at_least(1.0)
         u = u * (1 / excess if k.legacy else excess.rsqrt())
 
-    if k.frozen:
-        t.release("p0", "s")
-    else:
+    if not k.frozen:
         _statistics(t, k, w, first, moves)
     if k.schedulefree:
         schedule_free.move(t, k, u, moves)

@@ -77,7 +77,8 @@ def run_batch(
         if output.old.op == "state":
             state[output.old.detail].copy_(registers[output.register])
         else:
-            _stack_of(output, registers[output.register], scratch, trace).scatter(params)
+            stack = _stack_of(output, registers[output.register], scratch, trace)
+            (stack.add_to if program.increments else stack.scatter)(params)
     shares = {name: registers[at] for name, at in program.sums.items()}
     return {name: x.flatten() if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
 

@@ -46,7 +46,7 @@ class Block:
         return len(self._params)
 
     def holds(self, tasks: list[Task]) -> bool:
-        """False once a host has moved or cast a parameter, or replaced some of its state."""
+        """False once a host has moved or cast a parameter, or some of its state has gone."""
         dtype, device, states = self.dtype, self.device, self._states
         for task in tasks:
             param = task.slot.param
@@ -62,16 +62,11 @@ class Block:
         return True
 
     def provide(self, trace: Trace) -> None:
-        """Make the state that ``trace`` declares, and free what it releases."""
+        """Make the state that ``trace`` declares."""
         for key, spec in trace.states.items():
             stack = self.stacks.get(key)
             if stack is None or stack.dtype != spec.dtype or stack.shape[1:] != spec.shape:
                 self._stack(key, spec)
-        for name in trace.released:
-            self.stacks.pop(name, None)
-            self._addresses.pop(name, None)
-            for state in self._states:
-                state.pop(name, None)
 
     def _stack(self, key: StateKey, spec: StateSpec) -> None:
         stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ from .trace import Trace
 from .workspace import Workspace
 
 T = TypeVar("T")
+
+_INDEX = attrgetter("slot.index")
 
 
 def chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[list[T]]:
@@ -44,7 +47,8 @@ class TorchDriver:
         self._workspace = Workspace()
 
     def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
-        for block, members in self._by_block(tasks):
+        # Bookkeeping comes first, all together: between batches the cache is cold.
+        for block, members in list(self._by_block(tasks)):
             variants: dict[Any, list[Task]] = defaultdict(list)
             for task in members:
                 variants[task.variant].append(task)
@@ -65,7 +69,7 @@ class TorchDriver:
     def _by_block(self, tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:
         """Tasks in order of row. Those without a sound block get a new one."""
         known: dict[Block | None, list[Task]] = defaultdict(list)
-        for task in sorted(tasks, key=lambda task: task.slot.index):
+        for task in sorted(tasks, key=_INDEX):
             known[task.slot.block].append(task)
         homeless: dict[Any, list[Task]] = defaultdict(list)
         for block, members in known.items():
@@ -77,18 +81,20 @@ class TorchDriver:
                 homeless[task.variant, param.shape, param.dtype, param.device].append(task)
         known.clear()  # lets each old block go as soon as its rows have moved
         for (_, shape, _, device), members in homeless.items():
-            members.sort(key=lambda task: task.slot.index)
+            members.sort(key=_INDEX)
             for chunk in chunks(members, shape.numel(), device):
                 yield Block(chunk), chunk
 
     def _program(self, task: Task, block: Block) -> Program:
-        in_place = (
-            2 * math.prod(block.shape) > chunk_elements(block.device)
+        alone = 2 * math.prod(block.shape) > chunk_elements(block.device)
+        dense = (
+            alone
             and task.slot.param.is_contiguous()
             and task.grad.is_contiguous()
             and task.grad.dtype == block.dtype
         )
-        key = (task.variant, block.shape, block.dtype, in_place)
+        key = (task.variant, block.shape, block.dtype, block.device, dense)
         if key not in self._programs:
-            self._programs[key] = Program(trace_rule(task, block.shape, block.dtype), in_place)
+            trace = trace_rule(task, block.shape, block.dtype)
+            self._programs[key] = Program(trace, block.device, alone, dense)
         return self._programs[key]

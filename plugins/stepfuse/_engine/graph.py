@@ -40,13 +40,12 @@ class Value:
         return pointwise("sub", self, other)
 
     def __rsub__(self, other: float) -> Value:
-        return pointwise("rsub", self, other)
+        return pointwise("sub", other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        if not isinstance(other, Value):
-            large, small = self, other
-        else:
-            large, small = (self, other) if self.size >= other.size else (other, self)  # type: ignore[assignment]
+        large, small = self, other
+        if isinstance(other, Value) and other.size > self.size:
+            large, small = other, self
         # Scalars are multiplied together first, so that a chain of them costs one pass.
         if is_scalar(small) and is_scaled(large):
             base, factor = large.args
@@ -57,7 +56,7 @@ class Value:
         return pointwise("div", self, other)
 
     def __rtruediv__(self, other: float) -> Value:
-        return pointwise("reciprocal", self) * other
+        return pointwise("div", other, self)
 
     def __gt__(self, other: float) -> Value:
         """1 where the comparison holds, and 0 elsewhere."""

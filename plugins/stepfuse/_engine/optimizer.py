@@ -60,7 +60,7 @@ class Optimizer(CheckedOptimizer):
         self._reset()
         super().__init__(params, given)
 
-    def _meet(self, group: Group, params: list[Tensor]) -> None:
+    def _meet(self, params: list[Tensor]) -> None:
         """Look at tensors before their first step. Only here may the host read the device."""
 
     def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> Hashable:
@@ -285,25 +285,21 @@ class Optimizer(CheckedOptimizer):
     @torch.no_grad()
     def _update(self, items: list[tuple[Slot, Tensor]]) -> None:
         for slot, grad in items:
-            if grad.layout != torch.strided:
+            if grad.layout is not torch.strided:
                 raise RuntimeError(
                     f"Parameter {slot.index} has a sparse gradient, which {self._algorithm} "
                     "cannot use. Build its embedding with sparse=False."
                 )
-        states = [(s, grad, self.state[s.param]) for s, grad in items if grad.numel()]
-        fresh: dict[int, list[Tensor]] = {}
-        for slot, _, state in states:
-            if "step" not in state:
-                state["step"] = 0
-                fresh.setdefault(slot.group, []).append(slot.param)
-        for index, params in fresh.items():
-            self._meet(self.param_groups[index], params)
-        tasks = []
-        for slot, grad, state in states:
-            state["step"] += 1
-            key = (slot.group, self._phase(self.param_groups[slot.group], slot, state))
-            plan = self._plans.get(key) or self._plan(*key)
-            tasks.append(Task(slot, grad, state, *plan))
+        items = [item for item in items if item[1].numel()]
+        states = [self.state[slot.param] for slot, _ in items]
+        if not all(states):
+            self._meet([s.param for (s, _), state in zip(items, states, strict=True) if not state])
+        groups, plans, phase, tasks = self.param_groups, self._plans, self._phase, []
+        for (slot, grad), state in zip(items, states, strict=True):
+            state["step"] = state.get("step", 0) + 1
+            key = (slot.group, phase(groups[slot.group], slot, state))
+            variant, coefficients = plans.get(key) or self._plan(*key)
+            tasks.append(Task(slot, grad, state, variant, coefficients))
         # A hook may run under autocast, which would lower the precision of matrix products.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             self._driver.run(tasks, self._sums, self._supply)

@@ -13,18 +13,20 @@ from .graph import Value
 
 
 def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def as_numbers(x: Tensor, other: float, out: Tensor | None = None) -> Tensor:
+    def as_numbers(x: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
         return compare(x, other, out=torch.empty_like(x) if out is None else out)
 
     return as_numbers
 
 
-def _rsub(x: Tensor, other: float, out: Tensor | None = None) -> Tensor:
-    return other - x if out is None else torch.neg(x, out=out).add_(other)
-
-
 def _round(x: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     return x.to(dtype).to(x.dtype) if out is None else out.copy_(x.to(dtype))
+
+
+def _sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
+    if x.is_cpu:  # torch leaves sqrt to MKL, which is slower than these two on AMD processors
+        return torch.rsqrt(x, out=out).reciprocal_()
+    return torch.sqrt(x, out=out)
 
 
 def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
@@ -39,20 +41,18 @@ def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
 POINTWISE: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
-    "rsub": _rsub,
     "mul": torch.mul,
     "div": torch.div,
     "add_product": torch.addcmul,
     "sub_product": partial(torch.addcmul, value=-1),
     "lerp": torch.lerp,
-    "reciprocal": torch.reciprocal,
     "abs": torch.abs,
     "sign": torch.sign,
-    "sqrt": torch.sqrt,
+    "sqrt": _sqrt,
     "rsqrt": torch.rsqrt,
     "atan": torch.atan,
-    "max": torch.clamp_min,
-    "min": torch.clamp_max,
+    "max": torch.maximum,
+    "min": torch.minimum,
     "gt": _comparison(torch.gt),
     "lt": _comparison(torch.lt),
     "round": _round,
@@ -67,6 +67,7 @@ def allocating(value: Value) -> Callable[..., Tensor]:
     size, detail = source.size, value.detail
     functions: dict[str, Callable[..., Tensor]] = {
         "sum": stacked.total,
+        "rough_sum": partial(torch.sum, dim=tuple(range(1, len(value.shape) + 1)), keepdim=True),
         "norm": stacked.norm,
         "mean": lambda x: stacked.total(x).div_(size),
         "rms": lambda x: stacked.norm(x).mul_(size**-0.5),

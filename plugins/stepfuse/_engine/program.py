@@ -6,17 +6,18 @@ needed, so a rule written as plain formulas runs like hand-written in-place code
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .gating import unconditional
 from .graph import Value
 from .primitives import POINTWISE, allocating
+from .rewriting import in_order, increment, operands, simplified
 from .trace import Trace
 
 
@@ -47,62 +48,17 @@ class Output:
     scratch: int | None
 
 
-def _operands(value: Value) -> list[Value]:
-    return [arg for arg in value.args if isinstance(arg, Value)]
-
-
-def _in_order(roots: Iterable[Value]) -> list[Value]:
-    """Everything that ``roots`` need, each value after its operands."""
-    seen: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in seen:
-            # The first operand comes last, as it is the one that gets overwritten.
-            for operand in reversed(_operands(value)):
-                visit(operand)
-            seen[value] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
-
-
-def _simplified(roots: list[Value]) -> list[Value]:
-    """Merge equal values, then fuse each product into the one sum that uses it."""
-    unique: dict[Any, Value] = {}
-
-    @cache
-    def merged(value: Value) -> Value:
-        args = tuple(merged(arg) if isinstance(arg, Value) else arg for arg in value.args)
-        return unique.setdefault((value.op, args, value.detail), replace(value, args=args))
-
-    roots = [merged(root) for root in roots]
-    uses = Counter(roots + [arg for value in _in_order(roots) for arg in _operands(value)])
-
-    @cache
-    def fused(value: Value) -> Value:
-        args = tuple(fused(arg) if isinstance(arg, Value) else arg for arg in value.args)
-        if value.op in ("add", "sub"):
-            term = value.args[1]
-            if isinstance(term, Value) and term.op == "mul" and uses[term] == 1:
-                factors = fused(term).args
-                if all(isinstance(factor, Value) for factor in factors):
-                    return Value(f"{value.op}_product", (args[0], *factors), value.shape)
-        return replace(value, args=args)
-
-    return [fused(root) for root in roots]
-
-
 class Program:
     """A rule for one shape, dtype and set of flags.
 
-    With ``in_place`` the parameter and its gradient are used where they lie, which suits a
-    tensor too large to share a batch. Otherwise they are copied to scratch buffers.
+    A tensor that is too large to share a batch is ``alone``. If it and its gradient are also
+    ``dense`` they are used where they lie, and otherwise they are copied to scratch buffers.
     """
 
-    def __init__(self, trace: Trace, in_place: bool) -> None:
+    def __init__(self, trace: Trace, device: torch.device, alone: bool, dense: bool) -> None:
         self.trace = trace
-        self.in_place = in_place
+        self._device = device
+        self._in_place = alone and dense
         self.registers: list[Any] = []
         self.scratch: list[int] = []  # the register of each scratch buffer
         self.inputs: list[Input] = []
@@ -112,12 +68,16 @@ class Program:
         self._free: list[int] = []
 
         pairs, sums = unconditional(trace)
+        #: Whether the parameter's output is a change to add to it.
+        self.increments = False
+        if not alone and trace.dtype == trace.wide:
+            pairs = self._as_increment(pairs, [*sums.values()])
         count = len(pairs)
-        roots = _simplified([new for _, new in pairs] + [*sums.values()] + [o for o, _ in pairs])
+        roots = simplified([new for _, new in pairs] + [*sums.values()] + [o for o, _ in pairs])
         results, olds = roots[: count + len(sums)], roots[count + len(sums) :]
         stores = list(zip(olds, results[:count], strict=True))
         # Sums go first: most read old values, which the stores can then overwrite.
-        self._compile(_in_order(results[count:] + results[:count] + olds), stores, results)
+        self._compile(in_order(results[count:] + results[:count] + olds), stores, results)
         self.sums = {
             name: self._register[share] for name, share in zip(sums, results[count:], strict=True)
         }
@@ -127,11 +87,23 @@ class Program:
             if not self._lies_in_place(old) or self._memory.get(new) != self._register[old]
         ]
 
+    def _as_increment(
+        self, pairs: list[tuple[Value, Value]], sums: list[Value]
+    ) -> list[tuple[Value, Value]]:
+        """Where a rule only adds to the parameter, that need not be gathered."""
+        changed = []
+        for old, new in pairs:
+            change = increment(new, old) if old.op == "param" else None
+            changed.append((old, new if change is None else change))
+        needed = in_order([new for _, new in changed] + sums)
+        self.increments = changed != pairs and all(value.op != "param" for value in needed)
+        return changed if self.increments else pairs
+
     def _compile(
         self, order: list[Value], stores: list[tuple[Value, Value]], results: list[Value]
     ) -> None:
         steps = [value for value in order if value.args]
-        last_use = {arg: at for at, value in enumerate(steps) for arg in _operands(value)}
+        last_use = {arg: at for at, value in enumerate(steps) for arg in operands(value)}
         last_use |= dict.fromkeys(results, len(steps))
         for value in order:
             if not value.args:
@@ -142,13 +114,13 @@ class Program:
         for link, old in homes.items():
             while link.args and link.shape == old.shape:
                 heirs.setdefault(link, old)
-                link = _operands(link)[0]
+                link = operands(link)[0]
                 if link in results:
                     break
         spoilt: set[Value] = set()
 
         for at, value in enumerate(steps):
-            dying = [arg for arg in dict.fromkeys(_operands(value)) if last_use[arg] == at]
+            dying = [arg for arg in dict.fromkeys(operands(value)) if last_use[arg] == at]
             freed = [self._memory[arg] for arg in dying if arg in self._memory]
             out = None
             if value.op in POINTWISE:
@@ -170,7 +142,7 @@ class Program:
         """Whether a parameter or state can be computed on without a copy."""
         if value.op == "state":
             return self.trace.states[value.detail].dtype == self.trace.wide
-        return self.in_place and self.trace.dtype == self.trace.wide
+        return self._in_place and self.trace.dtype == self.trace.wide
 
     def _add_input(self, value: Value, needed: bool) -> None:
         register = self._register[value] = self._new_register()
@@ -200,7 +172,12 @@ class Program:
         self.instructions.append(Instruction(function, args, out, self._register[value]))
 
     def _new_register(self, constant: float | None = None) -> int:
-        self.registers.append(constant)
+        # torch would convert a Python number to a tensor on every call.
+        self.registers.append(
+            constant
+            if constant is None
+            else torch.full((), constant, dtype=self.trace.wide, device=self._device)
+        )
         return len(self.registers) - 1
 
     def _take_scratch(self) -> int:

@@ -22,11 +22,11 @@ def key(*parts: int) -> int:
     """Hash integers to 64 bits, with the constants of SplitMix64."""
     x = 0
     for part in parts:
-        x = (x + part + 0x9E3779B97F4A7C15) & _MASK
-        x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
-        x ^= x >> 31
-    return x
+        x = (x + part + 1) * 0x9E3779B97F4A7C15
+    x &= _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
 
 
 def uniform(*parts: int) -> float:

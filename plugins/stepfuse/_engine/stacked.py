@@ -7,18 +7,20 @@ the batch, which would make a fused step differ from an ordinary one in its last
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 # torch shares a lone sum between threads from 32,768 elements on.
-_ONE_STAGE = 16384
+_ONE_STAGE = 32767
 _ROW = 1024
+_ALIGNMENT = 16  # elements
 
 
 def chunk_elements(device: torch.device) -> int:
     """The most elements in a batch: what fits a CPU's cache, or bounds a GPU's temporaries."""
-    return 2**19 if device.type == "cpu" else 2**24
+    return 2**20 if device.type == "cpu" else 2**24
 
 
 def _whole(x: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
@@ -59,9 +61,38 @@ def row_sums(x: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Batched matrix product. BLAS has other routines for a lone product with a vector."""
+    """Batched matrix product."""
     if b.shape[2] == 1:
         return row_sums(a * b.mT)
-    if a.shape[1] == 1:
-        return row_sums(b.mT * a).mT
-    return torch.bmm(a, b)
+    return _matrix_by_matrix(torch.matmul, a, b, (a.shape[1], b.shape[2]))
+
+
+def solve_triangular(q: Tensor, x: Tensor, upper: bool, left: bool) -> Tensor:
+    """Batched ``torch.linalg.solve_triangular``."""
+    solve = partial(torch.linalg.solve_triangular, upper=upper, left=left)
+    return _matrix_by_matrix(solve, q, x, (x.shape[1], x.shape[2]))
+
+
+def _matrix_by_matrix(
+    routine: Callable[..., Tensor], a: Tensor, b: Tensor, shape: tuple[int, int]
+) -> Tensor:
+    """A CPU's BLAS rounds by the batch's size and each matrix's address, so both are fixed."""
+    if not a.is_cpu:
+        return routine(a, b)
+    out = _aligned_empty(a, shape)
+    for x, y, result in zip(_aligned(a).unbind(), _aligned(b).unbind(), out.unbind(), strict=True):
+        routine(x, y, out=result)
+    return out
+
+
+def _aligned_empty(like: Tensor, shape: tuple[int, int]) -> Tensor:
+    padded = -(-shape[0] * shape[1] // _ALIGNMENT) * _ALIGNMENT
+    return like.new_empty_strided((len(like), *shape), (padded, shape[1], 1))
+
+
+def _aligned(x: Tensor) -> Tensor:
+    if x.stride(0) % _ALIGNMENT == 0 and x.storage_offset() % _ALIGNMENT == 0:
+        return x
+    if x.stride(1) < x.stride(2):
+        return _aligned(x.mT).mT
+    return _aligned_empty(x, (x.shape[1], x.shape[2])).copy_(x)

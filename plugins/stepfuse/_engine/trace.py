@@ -58,15 +58,15 @@ class Trace:
         self.wide = working_dtype(dtype)
         self.state_dtype = stored_dtype(dtype)
         self.states: dict[StateKey, StateSpec] = {}
-        self.released: list[str] = []
         self.stores: list[Store] = []
         self.sums: dict[str, Value] = {}
         self.param = Value("param", (), self.shape)
         self.grad = Value("grad", (), self.shape)
         self.healthy: Value | None = None
         if guard:
-            # The norm also catches finite entries whose squares would overflow.
-            self.healthy = self.grad.norm() < math.inf
+            # A sum is the cheapest pass, and also shows entries whose squares would overflow.
+            total = Value("rough_sum", (self.grad,), flat(len(self.shape), 1))
+            self.healthy = total.abs() < math.sqrt(torch.finfo(self.wide).max) / 16
             self.grad = pointwise("screen", self.grad, self.healthy)
             self.sums["nonfinite"] = 1 - self.healthy
 
@@ -110,10 +110,6 @@ class Trace:
         """Declare state for a `call`, which gets it as stored and changes it in place."""
         self.states[key] = StateSpec(shape, shape, dtype, start, stochastic=False)
         return Value("buffer", (), shape, key)
-
-    def release(self, *keys: str) -> None:
-        """Free state that the rule no longer needs."""
-        self.released += keys
 
     def store(self, old: Value, new: Value, when: Value | None = None) -> Value:
         """Make ``new`` the next value of the parameter or state ``old``, and return it."""

@@ -39,6 +39,9 @@ class Stack:
     def scatter(self, tensors: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, self._unbound())
 
+    def add_to(self, tensors: list[Tensor]) -> None:
+        torch._foreach_add_(tensors, self._unbound())
+
     def _unbound(self) -> list[Tensor]:
         self._rows = self._rows or list(self._rows_of.unbind())
         return self._rows

@@ -1,0 +1,65 @@
+"""The published optimizers, as baselines for benchmarks and oracles for tests."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import sys
+import types
+from typing import Any
+
+import torch
+
+
+def prodigy(params: Any, **options: Any) -> Any:
+    from prodigyplus import ProdigyPlusScheduleFree
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        return ProdigyPlusScheduleFree(params, **options)
+
+
+def adan(params: Any, **options: Any) -> Any:
+    from dadaptation import DAdaptAdan
+
+    return DAdaptAdan(params, **options)
+
+
+def _timm(module: str) -> Any:
+    """One of timm's optimizer modules, without the package's need for torchvision."""
+    if "timm" not in sys.modules:
+        spec = importlib.util.find_spec("timm")
+        if spec is None or spec.submodule_search_locations is None:
+            raise ModuleNotFoundError("timm is not installed; run `make install`.")
+        root = spec.submodule_search_locations[0]
+        for name, path in (("timm", root), ("timm.optim", f"{root}/optim")):
+            sys.modules[name] = types.ModuleType(name)
+            sys.modules[name].__path__ = [path]
+    return importlib.import_module(f"timm.optim.{module}")
+
+
+def adafactor(params: Any, **options: Any) -> Any:
+    return _timm("adafactor").Adafactor(params, **options)
+
+
+def kron(params: Any, **options: Any) -> Any:
+    optimizer = _timm("kron").Kron(params, **options)
+    if optimizer.param_groups[0]["params"][0].device.type != "cuda":
+        # Compiling for a CPU takes minutes.
+        optimizer.step = torch.compiler.set_stance("force_eager")(optimizer.step)
+    return optimizer
+
+
+def _fairseq(module: str) -> Any:
+    import fairseq_optim  # noqa: F401  (lets fairseq import on a current Python)
+
+    return importlib.import_module(f"fairseq.optim.{module}")
+
+
+def nag(params: Any, **options: Any) -> Any:
+    return _fairseq("nag").NAG(params, **options)
+
+
+def fairseq_adafactor(params: Any, **options: Any) -> Any:
+    return _fairseq("adafactor").Adafactor(params, **options)

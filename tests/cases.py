@@ -1,0 +1,106 @@
+"""The table of optimizers and options behind the shared contract tests, and ways to run them."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+from stepfuse import NAG, Adafactor, DAdaptAdan, Kron, ProdigyPlusScheduleFree
+
+_prodigy = partial(ProdigyPlusScheduleFree, d0=1e-3)
+_legacy = partial(_prodigy, behaviour="1.9")
+
+FIVE = {
+    "prodigy": _prodigy,
+    "nag": partial(NAG, lr=0.02, momentum=0.9),
+    "adafactor": partial(Adafactor, lr=0.02),
+    "adan": partial(DAdaptAdan, d0=1e-3),
+    "kron": partial(Kron, lr=0.02, memory_save_mode="one_diag"),
+}
+ALL = {
+    **FIVE,
+    "prodigy-atan2-adopt": partial(_prodigy, eps=None, use_adopt=True, weight_decay=0.1),
+    "prodigy-speed-cautious": partial(_prodigy, use_speed=True, use_cautious=True, factored=False),
+    "prodigy-ortho-grams": partial(_prodigy, use_orthograd=True, use_grams=True, prodigy_steps=3),
+    "prodigy-plain-focus": partial(_prodigy, use_schedulefree=False, use_focus=True),
+    "prodigy-plain-adopt": partial(_prodigy, use_schedulefree=False, use_adopt=True),
+    "prodigy-1.9": partial(_legacy, weight_decay=0.01, weight_decay_by_lr=False),
+    "prodigy-1.9-muon": partial(_legacy, use_muon_pp=True, use_orthograd=True),
+    "prodigy-1.9-speed": partial(
+        _legacy, use_muon_pp=True, use_speed=True, stats_dtype=torch.float32, split_groups=False
+    ),
+    "nag-decay": partial(FIVE["nag"], weight_decay=0.1),
+    "adafactor-relative": partial(Adafactor, betas=(0.9,), caution=True, weight_decay=0.1),
+    "adafactor-fairseq": partial(Adafactor, lr=0.1, behaviour="fairseq", beta1=0.9),
+    "adan-no_prox": partial(FIVE["adan"], no_prox=True),
+    "kron-triangular": partial(
+        Kron,
+        lr=0.02,
+        max_size_triangular=400,
+        min_ndim_triangular=1,
+        preconditioner_update_probability=0.5,
+        weight_decay=0.1,
+        stochastic_weight_decay=True,
+    ),
+}
+
+each_of_five = pytest.mark.parametrize("make", FIVE.values(), ids=FIVE)
+each_variant = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+
+SMALL = [(), (1,), (7,), (7,), (40, 3), (40, 3), (40, 3), (3, 40), (33, 20), (6, 5, 3, 3)]
+
+
+def noise(shape, *key):
+    seed = hash(key) % 2**31  # a tuple of ints hashes the same in every process
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def parameters(shapes=SMALL, dtype=torch.float32):
+    return [torch.nn.Parameter((0.1 * noise(s, i)).to(dtype)) for i, s in enumerate(shapes)]
+
+
+def in_two_groups(params):
+    return [{"params": params[::2]}, {"params": params[1::2], "name": "second"}]
+
+
+def gradient(param, index, step):
+    """A noisy pull towards a fixed target."""
+    target = noise(param.shape, index, -3) + 0.3 * noise(param.shape, index, step)
+    return (param.detach().float() - target).to(param.dtype)
+
+
+def run(optimizer, params, steps):
+    for step in steps:
+        for index, param in enumerate(params):
+            param.grad = gradient(param, index, step)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def distance(params):
+    """How far the parameters are from the targets of `gradient`."""
+    return sum(float((p.detach() - noise(p.shape, i, -3)).square().sum()) for i, p in enumerate(params))
+
+
+def snapshot(optimizer):
+    """Everything that decides the rest of a run."""
+    params = [p.detach().clone() for group in optimizer.param_groups for p in group["params"]]
+    return {"params": params, **copy.deepcopy(optimizer.state_dict())}
+
+
+def assert_same(got, want, where="root"):
+    """Equal in structure, dtype and value."""
+    if isinstance(want, torch.Tensor):
+        assert got.dtype == want.dtype, where
+        assert torch.equal(got, want), where
+    elif isinstance(want, dict):
+        assert got.keys() == want.keys(), where
+        for key in want:
+            assert_same(got[key], want[key], f"{where}/{key}")
+    elif isinstance(want, list):
+        for at, pair in enumerate(zip(got, want, strict=True)):
+            assert_same(*pair, f"{where}/{at}")
+    else:
+        assert got == want, where
