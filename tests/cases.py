@@ -81,7 +81,9 @@ def run(optimizer, params, steps):
 
 def distance(params):
     """How far the parameters are from the targets of `gradient`."""
-    return sum(float((p.detach() - noise(p.shape, i, -3)).square().sum()) for i, p in enumerate(params))
+    return sum(
+        float((p.detach() - noise(p.shape, i, -3)).square().sum()) for i, p in enumerate(params)
+    )
 
 
 def snapshot(optimizer):

@@ -143,6 +143,13 @@ class Adafactor(Optimizer):
         if group["relative_step"]:
             group["lr"] = _relative_rate(group, 1)
 
+    def _adopt(self, saved: Group, own: Group) -> Group | None:
+        from_fairseq = "relative_step" in saved and isinstance(saved.get("eps"), Sequence)
+        if not from_fairseq or own["behaviour"] != "fairseq":
+            return None
+        group = {**own, **saved, "betas": None}
+        return {**group, "lr": _relative_rate(group, own["k"])} if saved["relative_step"] else group
+
     def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])
 

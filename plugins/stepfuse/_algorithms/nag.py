@@ -67,6 +67,9 @@ class NAG(Optimizer):
             raise options.OptionError("NAG needs a rate: pass lr, or give one in every group.")
         group["lr_old"] = group["lr"]
 
+    def _adopt(self, saved: Group, own: Group) -> Group | None:
+        return {**own, **saved} if "lr_old" in saved else None  # fairseq's
+
     def _coefficients(self, group: Group, phase: None) -> Coefficients:
         lr, lr_old, momentum = group["lr"], group["lr_old"], group["momentum"]
         rescale = lr / lr_old if lr_old > 0 else lr

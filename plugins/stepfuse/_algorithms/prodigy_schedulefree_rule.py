@@ -152,9 +152,11 @@ def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | 
     if k.speed:
         g, q = g.sign(), q.sign()
     s = t.vector_state("s", dtype, g.size)
-    s = t.store(s, ((k.beta3 * s).rounded(dtype) + k.gamma * g).rounded(dtype), moves)
+    # The published d depends on these extra roundings; half-precision weights drown them out.
+    coarse = dtype if t.dtype == t.wide else t.wide
+    s = t.store(s, ((k.beta3 * s).rounded(coarse) + k.gamma * g).rounded(coarse), moves)
     t.add_to("a", q, moves)
-    t.add_to("b", s.abs().sum().rounded(dtype), moves)
+    t.add_to("b", s.abs().sum().rounded(coarse), moves)
 
 
 def _stats_dtype(t: Trace, k: Any) -> torch.dtype:

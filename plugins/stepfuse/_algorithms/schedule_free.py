@@ -70,7 +70,8 @@ def show_training_point(group: Group, state: State) -> None:
     """Put y back: exactly, except where the weights were changed during evaluation."""
     beta1 = group["betas"][0]
     for params in _batches(group, state, "y"):
-        x, y, z = torch.stack(params), _stacked(params, state, "y"), _stacked(params, state, "z")
+        x, z = torch.stack(params), _stacked(params, state, "z")
+        y = _stacked(params, state, "y").to(x.dtype)  # some hosts widen what they save
         untouched = x == _towards(y, z, 1 - 1 / beta1)
         torch._foreach_copy_(params, torch.where(untouched, y, _towards(x, z, 1 - beta1)).unbind())
         for param in params:

@@ -38,6 +38,9 @@ class CheckedOptimizer(torch.optim.Optimizer):
     #: Options that no group may set to a value of its own.
     _shared: ClassVar[tuple[str, ...]] = ()
 
+    #: Whether the maths is the same when all tensors are joined into one vector.
+    supports_flat_params: ClassVar[bool]
+
     _options_by_algorithm: ClassVar[dict[str, Mapping[str, Check]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -69,6 +72,10 @@ class CheckedOptimizer(torch.optim.Optimizer):
 
     def _start_group(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
+
+    def _adopt(self, saved: Group, own: Group) -> Group | None:
+        """A published optimizer's saved group as one of ours, if its state can be carried on."""
+        return None
 
     def _checked(self, given: Mapping[str, Any], *, in_group: bool) -> Group:
         checks = {**self._checks, **_COMMON, **_EXECUTION}
@@ -128,7 +135,10 @@ class CheckedOptimizer(torch.optim.Optimizer):
         # torch would cast the state to each parameter's dtype, so it gets the groups alone.
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             saved.update(given)
-            groups = checkpoint.loaded_groups(given["param_groups"], self.param_groups)
+            groups = list(given["param_groups"])
+            for at, (group, own) in enumerate(zip(groups, self.param_groups, strict=False)):
+                adopted = None if "algorithm" in group else self._adopt(group, own)
+                groups[at] = checkpoint.loaded_group(adopted or group, own)
             return {"state": {}, "param_groups": groups}
 
         def install(_: torch.optim.Optimizer) -> None:

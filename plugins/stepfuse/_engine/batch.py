@@ -80,7 +80,7 @@ def run_batch(
             stack = _stack_of(output, registers[output.register], scratch, trace)
             (stack.add_to if program.increments else stack.scatter)(params)
     shares = {name: registers[at] for name, at in program.sums.items()}
-    return {name: x.flatten() if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
+    return {name: x if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
 
 
 def _stack_of(output: Output, result: Tensor, scratch: list[Stack], trace: Trace) -> Stack:
@@ -115,6 +115,9 @@ def _round_stochastically(results: list[Tensor], spare: Stack, tasks: list[Task]
     Copies of the weights share their noise, so that rounding does not drive them apart.
     """
     noise = spare.tensor.view(torch.int32)
-    randomness.fill_bits(noise, [task.random_key() for task in tasks])
+    steps = [task.state["step"] for task in tasks]
+    step_keys = {step: randomness.key(tasks[0].variant.seed, step) for step in set(steps)}
+    keys = [task.random_key() for task in tasks]
+    randomness.fill_bits(noise, keys, [step_keys[step] for step in steps])
     for result in results:
         result.view(torch.int32).add_(noise).bitwise_and_(-0x10000)

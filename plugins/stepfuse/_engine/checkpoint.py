@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,30 +45,25 @@ def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: plain(value) for key, value in group.items()}
 
 
-def loaded_groups(
-    saved: Sequence[Mapping[str, Any]], live: Sequence[Mapping[str, Any]]
-) -> list[dict[str, Any]]:
-    """The saved groups, checked against the optimizer's own and with its functions put back."""
-    groups = [dict(group) for group in saved]
-    for group, own in zip(groups, live, strict=False):
-        algorithm, version = group.get("algorithm"), group.get("format_version", 0)
-        if algorithm != own["algorithm"]:
-            writer = f"stepfuse's {algorithm}" if algorithm else "an optimizer outside stepfuse"
+def loaded_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved group, checked against the optimizer's own and with its functions put back."""
+    algorithm, version = saved.get("algorithm"), saved.get("format_version", 0)
+    if algorithm != own["algorithm"]:
+        writer = f"stepfuse's {algorithm}" if algorithm else "an optimizer outside stepfuse"
+        raise ValueError(
+            f"This state was saved by {writer}, and cannot be loaded into {own['algorithm']}. "
+            "Use that optimizer, or load the weights alone."
+        )
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This state has format {version}, and this stepfuse reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade stepfuse."
+        )
+    functions = [key for key, x in saved.items() if isinstance(x, str) and x == _FUNCTION]
+    for key in functions:
+        if not callable(own.get(key)):
             raise ValueError(
-                f"This state was saved by {writer}, and cannot be loaded into {own['algorithm']}. "
-                "Use that optimizer, or load the weights alone."
+                f"This state was saved with a function as {key}. Pass the same function to the "
+                "constructor before loading it."
             )
-        if version > FORMAT_VERSION:
-            raise ValueError(
-                f"This state has format {version}, and this stepfuse reads formats up to "
-                f"{FORMAT_VERSION}. Upgrade stepfuse."
-            )
-        for key, value in group.items():
-            if isinstance(value, str) and value == _FUNCTION:
-                if not callable(own.get(key)):
-                    raise ValueError(
-                        f"This state was saved with a function as {key}. Pass the same function "
-                        "to the constructor before loading it."
-                    )
-                group[key] = own[key]
-    return groups
+    return {**saved, **{key: own[key] for key in functions}}

@@ -56,6 +56,9 @@ class Optimizer(CheckedOptimizer):
     that do nothing here.
     """
 
+    #: For a host that has each rank update its own tensors: sums a vector over ranks, in place.
+    _reduce_across_ranks: Callable[[Tensor], object] | None = None
+
     def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
         self._reset()
         super().__init__(params, given)
@@ -325,7 +328,7 @@ class Optimizer(CheckedOptimizer):
         sizes = [len(group["params"]) for group in self.param_groups]
 
         def totals(name: str) -> list[Tensor]:
-            return self._sums.by_group(name, sizes, self._device)
+            return self._sums.by_group(name, sizes, self._device, self._reduce_across_ranks)
 
         self._close(totals)
         for group, count in zip(self.param_groups, totals("nonfinite"), strict=True):

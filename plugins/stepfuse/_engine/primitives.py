@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import stacked
-from .graph import Value
+from .graph import Shape, Value
 
 
 def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -31,10 +31,16 @@ def _sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
     out = torch.empty_like(x) if out is None else out
-    # Multiplying the bit patterns zeroes NaNs too, in one pass.
+    if not x.is_cpu:
+        return torch.where(keep.bool(), x, keep, out=out)
+    # A CPU selects slowly. Multiplying the bit patterns zeroes NaNs too.
     bits = torch.int64 if x.dtype == torch.float64 else torch.int32
     torch.mul(x.view(bits), keep.to(bits), out=out.view(bits))
     return out
+
+
+def _every(x: Tensor, shape: Shape, size: int, stride: int) -> Tensor:
+    return x.as_strided((len(x), *shape), (*[size] * len(shape), stride)).clone()
 
 
 # Each takes ``out=``, which may be one of its operands.
@@ -72,7 +78,7 @@ def allocating(value: Value) -> Callable[..., Tensor]:
         "mean": lambda x: stacked.total(x).div_(size),
         "rms": lambda x: stacked.norm(x).mul_(size**-0.5),
         "axis_mean": lambda x: stacked.axis_mean(x, detail),
-        "every": lambda x: x.view(-1, *value.shape[:-1], size)[..., ::detail].clone(),
+        "every": partial(_every, shape=value.shape, size=size, stride=detail),
         "call": detail,
     }
     return functions[value.op]

@@ -36,14 +36,14 @@ def uniform(*parts: int) -> float:
 
 @cache
 def _shuffled(device: torch.device) -> Tensor:
-    """Every 16-bit number once, in a fixed random order."""
-    return torch.tensor(sorted(range(_TABLE), key=key), dtype=torch.int32, device=device)
+    """Every 16-bit number once, in a fixed random order; then again, so that windows wrap."""
+    return torch.tensor(sorted(range(_TABLE), key=key) * 2, dtype=torch.int32, device=device)
 
 
 @cache
 def _normals_and_signs(device: torch.device) -> tuple[Tensor, Tensor]:
-    """Shuffled quantiles of the normal, and signs. Each is doubled so that windows wrap."""
-    order = _shuffled(torch.device("cpu")).repeat(2)
+    """Shuffled quantiles of the normal, and signs."""
+    order = _shuffled(torch.device("cpu"))
     normals = torch.special.ndtri((order.double() + 0.5) / _TABLE).float()
     return normals.to(device), (order % 2 * 2 - 1).float().to(device)
 
@@ -53,25 +53,31 @@ def _tile_draws(keys: Sequence[int], tiles: int, shift: int, device: torch.devic
     draws = upload([k >> shift & 0xFFFF for k in keys], torch.int32, device)
     if tiles == 1:
         return draws.view(-1, 1)
-    places = draws.view(-1, 1) + torch.arange(tiles, device=device)
-    return _shuffled(device)[places % _TABLE]
+    return _shuffled(device).unfold(0, tiles, 1).index_select(0, draws)
 
 
-def fill_bits(out: Tensor, keys: Sequence[int]) -> None:
+def fill_bits(out: Tensor, keys: Sequence[int], step_keys: Sequence[int]) -> None:
     """Fill stacked int32 tensors with uniform 16-bit numbers.
 
-    The table is XORed with a fresh number, so each element's draw is exactly uniform.
+    A window of the table is XORed with a number from each tensor's key, so that every element's
+    draw is exactly uniform. The window moves with the step, or some elements would always round
+    together.
     """
     rows = out.view(len(keys), -1)
     whole, rest = divmod(rows.shape[1], _TABLE)
-    table = _shuffled(out.device)
+    table, length = _shuffled(out.device), min(rows.shape[1], _TABLE)
+    starts = [k % _TABLE for k in step_keys]
+    if len(set(starts)) == 1:
+        window = table.as_strided((1, length), (0, 1), starts[0])
+    else:
+        window = table.unfold(0, length, 1)[upload(starts, torch.int64, out.device)]
     draws = _tile_draws(keys, whole + bool(rest), 0, out.device)
     if whole:
         head = rows[:, : whole * _TABLE].unflatten(1, (whole, _TABLE))
-        torch.bitwise_xor(table, draws[:, :whole, None], out=head)
-        rows, draws = rows[:, whole * _TABLE :], draws[:, whole:]
+        torch.bitwise_xor(window[:, None], draws[:, :whole, None], out=head)
+        rows, draws, window = rows[:, whole * _TABLE :], draws[:, whole:], window[:, :rest]
     if rest:
-        torch.bitwise_xor(table[:rest], draws, out=rows)
+        torch.bitwise_xor(window, draws, out=rows)
 
 
 def normal(keys: Sequence[int], size: int, device: torch.device) -> Tensor:

@@ -64,12 +64,16 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Batched matrix product."""
     if b.shape[2] == 1:
         return row_sums(a * b.mT)
-    return _matrix_by_matrix(torch.matmul, a, b, (a.shape[1], b.shape[2]))
+    if not a.is_cpu:
+        return torch.bmm(a, b)
+    return _matrix_by_matrix(torch.mm, a, b, (a.shape[1], b.shape[2]))
 
 
 def solve_triangular(q: Tensor, x: Tensor, upper: bool, left: bool) -> Tensor:
     """Batched ``torch.linalg.solve_triangular``."""
-    solve = partial(torch.linalg.solve_triangular, upper=upper, left=left)
+    solve: Callable[..., Tensor] = partial(torch.linalg.solve_triangular, upper=upper, left=left)
+    if not x.is_cpu:
+        return solve(q, x)
     return _matrix_by_matrix(solve, q, x, (x.shape[1], x.shape[2]))
 
 
@@ -77,8 +81,6 @@ def _matrix_by_matrix(
     routine: Callable[..., Tensor], a: Tensor, b: Tensor, shape: tuple[int, int]
 ) -> Tensor:
     """A CPU's BLAS rounds by the batch's size and each matrix's address, so both are fixed."""
-    if not a.is_cpu:
-        return routine(a, b)
     out = _aligned_empty(a, shape)
     for x, y, result in zip(_aligned(a).unbind(), _aligned(b).unbind(), out.unbind(), strict=True):
         routine(x, y, out=result)

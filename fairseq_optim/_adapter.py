@@ -1,0 +1,150 @@
+"""What every stepfuse optimizer needs in order to be one of fairseq's."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from fairseq.logging import metrics
+from fairseq.optim import FairseqOptimizer
+from torch import Tensor
+
+from stepfuse._engine.optimizer import Optimizer
+
+from ._flags import add_flags
+from ._sharding import Shards
+
+logger = logging.getLogger("fairseq.stepfuse")
+
+
+class Adapter(FairseqOptimizer):
+    core: ClassVar[type[Optimizer]]
+    #: Whether the rate multiplies a step size d that the optimizer finds.
+    self_tuning: ClassVar[bool] = False
+    #: The class of the fairseq optimizer whose checkpoints this one takes over.
+    replaces: ClassVar[str | None] = None
+
+    # State keeps its own dtypes, and the arithmetic is float32.
+    supports_memory_efficient_fp16 = True
+
+    def __init__(self, cfg: Any, params: Iterable[Tensor]) -> None:
+        super().__init__(cfg)
+        #: Set by the trainer: a suffix for logged names, whether the parameters are float32
+        #: copies of a half-precision model, and the division of work between ranks.
+        self.label = ""
+        self.holds_master_weights = False
+        self.shards: Shards | None = None
+
+        params = list(params)
+        groups: list[dict[str, Any]] = [{"params": params}]
+        if not cfg.decay_biases_and_norms:
+            groups = [
+                {"params": [p for p in params if p.ndim >= 2]},
+                {"params": [p for p in params if p.ndim < 2], "weight_decay": 0.0, "exempt": True},
+            ]
+        self._optimizer: Any = self.core(groups, **self.optimizer_config)
+        # Otherwise fairseq puts the checkpoint's tensors back over the ones we have loaded.
+        self._optimizer.disable_mem_eff_fp16_loading_hack = True
+
+    @classmethod
+    def add_args(cls, parser: argparse.ArgumentParser) -> None:
+        add_flags(parser, getattr(cls, "__dataclass")())
+
+    @property
+    def optimizer_config(self) -> dict[str, Any]:
+        """The constructor's arguments."""
+        names = (field.name for field in dataclasses.fields(getattr(self, "__dataclass")))
+        config = {name: _plain(getattr(self.cfg, name)) for name in names if name != "_name"}
+        del config["decay_biases_and_norms"]
+        rates = config["lr"]
+        return {**config, "lr": rates[0] if isinstance(rates, tuple) else rates}
+
+    def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
+        if self.self_tuning:
+            group = self.param_groups[0]
+            d = float(group["d"])
+            metrics.log_scalar(f"d{self.label}", d, weight=0, priority=301)
+            metrics.log_scalar(f"d_lr{self.label}", d * group["lr"], weight=0, priority=302)
+        if self.shards:
+            self.shards.drop_foreign_gradients()
+        super().step(closure, scale, groups)
+        if self.shards:
+            self.shards.share_weights()
+
+    def switch(self, training: bool) -> bool:
+        """Put the training or the averaged weights in the parameters. True if they changed."""
+        before = self.param_groups[0].get("train_mode")
+        (self._optimizer.train if training else self._optimizer.eval)()
+        changed = bool(self.param_groups[0].get("train_mode") != before)
+        if changed and self.shards:
+            self.shards.share_weights()
+        return changed
+
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = super().state_dict()
+        if self.shards:
+            saved["state"] = self.shards.take_gathered_state()
+        if self.holds_master_weights:
+            # fairseq would rebuild these from the half-precision model, and a resume would drift.
+            saved["master_weights"] = [param.detach() for param in self.params]
+        return saved
+
+    def load_state_dict(
+        self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None
+    ) -> None:
+        state_dict = self._unflattened(state_dict)
+        if len(state_dict["param_groups"]) != len(self.param_groups):
+            raise ValueError(
+                "--decay-biases-and-norms differs from this checkpoint's. Set it as it was, "
+                "or pass --reset-optimizer."
+            )
+        if self.shards:
+            state_dict = {**state_dict, "state": self.shards.own(state_dict["state"])}
+        overrides = self._optimizer._checked(optimizer_overrides or {}, in_group=False)
+        asked = dict(self.param_groups[0])
+        self._optimizer.load_state_dict(state_dict)
+        for group in self.param_groups:
+            group.update(overrides, **({"weight_decay": 0.0} if group.get("exempt") else {}))
+        self._report_ignored_flags(asked, overrides)
+        if self.holds_master_weights and "master_weights" in state_dict:
+            with torch.no_grad():
+                for param, saved in zip(self.params, state_dict["master_weights"], strict=True):
+                    param.copy_(saved)
+
+    def _unflattened(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """Under --fp16 fairseq's own optimizers save the state of one flat vector."""
+        params, (group, *others) = list(self.params), state_dict["param_groups"]
+        if others or len(group["params"]) != 1 or len(params) == 1 or "algorithm" in group:
+            return state_dict
+        sizes = [param.numel() for param in params]
+        pieces = {key: x.split(sizes) for key, x in state_dict["state"].get(0, {}).items()}
+        state = {
+            at: {key: parts[at].view(param.shape) for key, parts in pieces.items()}
+            for at, param in enumerate(params)
+        }
+        return {"state": state, "param_groups": [{**group, "params": list(state)}]}
+
+    def _report_ignored_flags(self, asked: dict[str, Any], overrides: dict[str, Any]) -> None:
+        loaded = self.param_groups[0]
+        for name in self.optimizer_config.keys() & loaded.keys() - {"lr", *overrides}:
+            if _plain(loaded[name]) != _plain(asked[name]):
+                logger.warning(
+                    "The checkpoint's %s=%r overrides the %r that you asked for. To change it, "
+                    'pass --optimizer-overrides "%r" or --reset-optimizer.',
+                    name,
+                    loaded[name],
+                    asked[name],
+                    {name: _literal(asked[name])},
+                )
+
+
+def _plain(value: Any) -> Any:
+    return tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+
+
+def _literal(value: Any) -> Any:
+    return str(value) if isinstance(value, torch.dtype) else value

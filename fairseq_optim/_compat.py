@@ -1,0 +1,154 @@
+"""The fixes that fairseq 0.12.2 needs on a current Python, torch, NumPy and Hydra.
+
+None edits a file of fairseq's, and none is applied unless fairseq is imported.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replace ``owner.name`` by the decorated function, which gets the original first."""
+
+    def install(replacement: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+def import_fairseq() -> None:
+    if importlib.util.find_spec("fairseq") is None:
+        raise ModuleNotFoundError(
+            "fairseq_optim needs fairseq. Run `stepfuse setup fairseq` to install it.",
+            name="fairseq",
+        )
+    _import_with_hashable_configs()
+    _allow_namespaces_in_checkpoints()
+    _broadcast_without_torch_load()
+    _turn_off_the_encoder_fast_path()
+    _expect_unused_encoder_weights()
+    _restore_numpy_aliases()
+    _accept_any_copy_as_user_dir()
+    _quieten_hydra()
+
+
+def _import_with_hashable_configs() -> None:
+    """Python 3.11 refuses unhashable dataclass defaults, and fairseq's configs nest as such."""
+
+    def make_hashable(cls: type) -> None:
+        cls.__hash__ = object.__hash__  # type: ignore[assignment]
+
+    original = dataclasses.dataclass
+
+    def dataclass(cls: Any = None, /, **options: Any) -> Any:
+        if cls is None:
+            return functools.partial(dataclass, **options)
+        if cls.__module__.startswith("fairseq.") and not options.get("frozen"):
+            make_hashable(cls)
+        return original(cls, **options)
+
+    dataclasses.dataclass = dataclass
+    try:
+        importlib.import_module("fairseq")
+    finally:
+        dataclasses.dataclass = original
+
+    from fairseq.dataclass import FairseqDataclass
+
+    # For configs defined later, as in fairseq's examples and in user directories.
+    FairseqDataclass.__init_subclass__ = classmethod(make_hashable)
+
+
+def _allow_namespaces_in_checkpoints() -> None:
+    """torch loads only weights by default, and checkpoints hold their arguments as well."""
+    torch.serialization.add_safe_globals([argparse.Namespace])
+
+
+def _broadcast_without_torch_load() -> None:
+    """A distributed resume sends fairseq's own objects through that restricted loader."""
+    from fairseq.distributed import utils
+
+    def broadcast(obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
+        box = [obj]
+        torch.distributed.broadcast_object_list(box, src_rank, group, dist_device)
+        return box[0]
+
+    utils._broadcast_object_slow = broadcast
+
+
+def _turn_off_the_encoder_fast_path() -> None:
+    """It calls a private torch function whose arguments have since changed."""
+    from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+
+    @wrap(TransformerEncoderLayerBase, "__init__")
+    def _(original: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+        original(layer, *args, **kwargs)
+        layer.can_use_fastpath = False
+
+
+def _expect_unused_encoder_weights() -> None:
+    """That fast path's copies of the weights get no gradient, which torch's DDP must be told."""
+    from fairseq import models
+    from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
+
+    @wrap(models, "DistributedFairseqModel")
+    def _(original: Any, args: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
+        if any(isinstance(module, TransformerEncoderLayerBase) for module in model.modules()):
+            args.find_unused_parameters = True
+        return original(args, model, *rest, **kwargs)
+
+
+def _restore_numpy_aliases() -> None:
+    """Two modules use ``np.int`` and ``np.float``, which NumPy has removed."""
+    import numpy
+    from fairseq.data import data_utils
+    from fairseq.modules import dynamic_crf_layer
+
+    class WithAliases:
+        int, float = int, float
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(numpy, name)
+
+    data_utils.np = dynamic_crf_layer.np = WithAliases()
+
+
+def _accept_any_copy_as_user_dir() -> None:
+    """fairseq refuses a ``--user-dir`` whose name was already imported from another place."""
+    from fairseq import utils
+
+    @wrap(utils, "import_user_module")
+    def _(original: Any, args: Any) -> None:
+        path = getattr(args, "user_dir", None) or ""
+        if not os.path.isdir(path) or os.path.basename(os.path.abspath(path)) != __package__:
+            original(args)
+
+
+def _quieten_hydra() -> None:
+    """Hydra's advice on upgrading is for fairseq's authors, and buries what users must read."""
+    for message in (
+        r"hydra\.experimental\.\w+\(\) is no longer experimental",
+        r"\s*The version_base parameter is not specified",
+        r"\s*The strict flag in the compose API is deprecated",
+        r"\s*'[\w/]+' is validated against ConfigStore schema with the same name",
+        r"(?s).*Usage of deprecated keyword in package header",
+        r"(?s).*Defaults list is missing `_self_`",
+    ):
+        warnings.filterwarnings("ignore", message, UserWarning)

@@ -1,0 +1,69 @@
+"""``--zero-sharding os``: each rank keeps the state of, and updates, a share of the tensors.
+
+fairseq's own sharding builds a separate optimizer on each rank, and so a separate d. Here every
+rank's optimizer lists all tensors, and their sums are added across ranks, which gives the
+unsharded result bit for bit.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from fairseq.utils import move_to_cpu
+
+from stepfuse._engine.driver import chunks
+from stepfuse._engine.optimizer import Optimizer
+
+
+class Shards:
+    def __init__(self, optimizer: Optimizer, group: dist.ProcessGroup) -> None:
+        self._optimizer, self._group = optimizer, group
+        self._rank = dist.get_rank(group)
+        self._params = [p for each in optimizer.param_groups for p in each["params"]]
+        self._gathered: dict[int, Any] | None = None
+        # Largest first, each to the rank that holds least so far.
+        loads = [0] * dist.get_world_size(group)
+        self._owners = [0] * len(self._params)
+        for index, param in sorted(enumerate(self._params), key=lambda item: -item[1].numel()):
+            self._owners[index] = loads.index(min(loads))
+            loads[self._owners[index]] += param.numel()
+        optimizer._reduce_across_ranks = partial(dist.all_reduce, group=group)
+
+    def drop_foreign_gradients(self) -> None:
+        for param, owner in zip(self._params, self._owners, strict=True):
+            if owner != self._rank:
+                param.grad = None
+
+    @torch.no_grad()
+    def share_weights(self) -> None:
+        alike = defaultdict(list)
+        for param, owner in zip(self._params, self._owners, strict=True):
+            if param.numel():
+                alike[owner, param.shape, param.dtype, param.device].append(param)
+        for (owner, shape, _, device), params in alike.items():
+            for chunk in chunks(params, shape.numel(), device):
+                stack = torch.stack(chunk)
+                dist.broadcast(stack, dist.get_global_rank(self._group, owner), self._group)
+                if owner != self._rank:
+                    torch._foreach_copy_(chunk, stack.unbind())
+
+    def own(self, state: dict[int, Any]) -> dict[int, Any]:
+        return {index: each for index, each in state.items() if self._owners[index] == self._rank}
+
+    def gather_state(self) -> None:
+        """Collect all ranks' state on the first, which saves. Every rank must call this."""
+        parts: list[Any] | None = [None] * dist.get_world_size(self._group)
+        parts = parts if self._rank == 0 else None
+        mine = move_to_cpu(self._optimizer.state_dict()["state"])
+        dist.gather_object(mine, parts, dist.get_global_rank(self._group, 0), self._group)
+        self._gathered = parts and dict(sorted(item for part in parts for item in part.items()))
+
+    def take_gathered_state(self) -> dict[int, Any]:
+        if self._gathered is None:
+            raise RuntimeError("Sharded state can be saved only after consolidate_optimizer().")
+        state, self._gathered = self._gathered, None
+        return state

@@ -1,0 +1,50 @@
+"""The ``stepfuse`` command's arguments."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import demo, doctor, fairseq_setup
+from .errors import UserError
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="stepfuse")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    setup = commands.add_parser("setup", help="install a host into this environment")
+    setup.add_argument("host", choices=["fairseq"])
+    setup.add_argument("--undo", action="store_true", help="remove what setup added")
+
+    commands.add_parser("doctor", help="show versions, the backend and the paths fairseq needs")
+
+    show = commands.add_parser("demo", help="train in fairseq, then fine-tune a LoRA in backward")
+    show.add_argument(
+        "--corpus", type=Path, help="UTF-8 text to train on (default: Python's own documentation)"
+    )
+    show.add_argument("--optimizer", choices=demo.RECIPES, default="prodigy_schedulefree")
+    show.add_argument("--updates", type=_count, default=400, help="of fairseq-train (default: 400)")
+    show.add_argument("--lora-steps", type=_count, default=100, help="(default: 100)")
+    show.add_argument("--out", type=Path, help="a new folder to keep the data and weights in")
+    return parser
+
+
+def main() -> None:
+    args = _parser().parse_args()
+    try:
+        if args.command == "setup":
+            (fairseq_setup.undo if args.undo else fairseq_setup.install)()
+        elif args.command == "doctor":
+            doctor.report()
+        else:
+            demo.run(args.corpus, args.optimizer, args.updates, args.lora_steps, args.out)
+    except (UserError, OSError) as error:
+        sys.exit(f"stepfuse: {error}")

@@ -1,0 +1,43 @@
+"""``stepfuse doctor``: what is installed, and what would run."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+import stepfuse
+
+from .fairseq_setup import FAIRSEQ, hook_installed, version
+
+
+def package_folder(name: str) -> Path:
+    spec = find_spec(name)
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+def report() -> None:
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU (no CUDA device)"
+    fairseq = version("fairseq")
+    hook = "in place" if hook_installed() else "not in place; run `stepfuse setup fairseq`"
+    rows = {
+        "stepfuse": stepfuse.__version__,
+        "Python": f"{platform.python_version()} ({sys.executable})",
+        "torch": torch.__version__,
+        **{name: version(name) or "not installed" for name in ("hydra-core", "omegaconf")},
+        "fairseq": fairseq or "not installed",
+        "accelerate": version("accelerate") or "not installed",
+        "device": device,
+        "backend": "torch (batched), because this release has no other",
+        "fairseq hook": hook,
+        "--user-dir": package_folder("fairseq_optim"),
+        "--config-dir": package_folder("stepfuse.configs"),
+    }
+    if fairseq not in (None, FAIRSEQ):
+        rows["fairseq"] = f"{fairseq}, but stepfuse is made for {FAIRSEQ}"
+    for name, value in rows.items():
+        print(f"{name:14}{value}")

@@ -1,0 +1,88 @@
+"""A gradient that is not finite costs its tensor one update, and nothing more."""
+
+import math
+
+import pytest
+import torch
+
+import cases
+from cases import assert_same, each_dtype, each_of_five, each_variant, run, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
+
+
+def step_with(optimizer, params, step, poison):
+    for index, param in enumerate(params):
+        param.grad = cases.gradient(param, index, step)
+        if index in poison and poison[index] is None:
+            param.grad = None
+        elif index in poison:
+            param.grad.view(-1)[-1] = poison[index]
+    optimizer.step()
+
+
+def tensors_of(optimizer, index):
+    taken = snapshot(optimizer)
+    state = taken["state"][index]
+    return [
+        taken["params"][index],
+        *(x for x in state.values() if isinstance(x, torch.Tensor | list)),
+    ]
+
+
+@each_dtype
+@each_variant
+def test_the_tensor_and_its_state_stay_and_the_rest_do_not_notice(make, dtype):
+    poison = {0: math.inf, 3: -math.inf, 5: math.nan, 8: 1e30}
+    params, twins = cases.parameters(dtype=dtype), cases.parameters(dtype=dtype)
+    optimizer, twin = make(params), make(twins)
+    run(optimizer, params, range(3))
+    run(twin, twins, range(3))
+    before = [tensors_of(optimizer, index) for index in poison]
+    step_with(optimizer, params, 3, poison)
+    step_with(twin, twins, 3, dict.fromkeys(poison))
+    assert_same([tensors_of(optimizer, index) for index in poison], before)
+    assert_same(params, twins)
+    (group,), (want,) = optimizer.state_dict()["param_groups"], twin.state_dict()["param_groups"]
+    assert_same(group, {**want, "nonfinite": len(poison)})
+
+
+@each_variant
+def test_a_bad_first_step_causes_no_jump(make):
+    params, twins = cases.parameters(), cases.parameters()
+    optimizer = make(params)
+    step_with(optimizer, params, 0, dict.fromkeys(range(len(params)), math.nan))
+    assert_same(params, twins)
+    run(optimizer, params, range(2))
+    run(make(twins), twins, range(2))
+    for got, want, start in zip(params[4:], twins[4:], cases.parameters()[4:], strict=True):
+        assert (got - start).norm() < 2 * (want - start).norm()
+
+
+@each_dtype
+@each_variant
+def test_the_guard_changes_no_healthy_run(make, dtype):
+    results = []
+    for guard in (True, False):
+        params = cases.parameters(cases.SMALL[2:], dtype)
+        run(make(params, skip_nonfinite=guard), params, range(4))
+        results.append(params)
+    assert_same(*results)
+
+
+@each_of_five
+def test_the_guard_can_be_turned_off(make):
+    params = cases.parameters()
+    step_with(make(params, skip_nonfinite=False), params, 0, {4: math.nan})
+    assert params[4].isnan().any()
+
+
+def test_skipped_updates_are_reported_while_training_and_on_saving():
+    params = cases.parameters([(3,), (3,)])
+    optimizer = cases.FIVE["nag"](params)
+    step_with(optimizer, params, 0, {0: math.nan})
+    with pytest.warns(RuntimeWarning, match="skipped 1 tensor update"):
+        run(optimizer, params, range(99))
+    step_with(optimizer, params, 0, {0: math.nan, 1: math.inf})
+    with pytest.warns(RuntimeWarning, match="skipped 3 tensor updates"):
+        optimizer.state_dict()

@@ -1,0 +1,188 @@
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import cases
+from cases import assert_same, each_of_five, snapshot
+from stepfuse import NAG
+from stepfuse._tools.demo_lora import GradientMeter
+
+
+def network(layers=4):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(40, 40), nn.Tanh()) for _ in range(layers)))
+
+
+def loss(model, step):
+    return (model(cases.noise((8, 40), step)) - 0.5).square().mean()
+
+
+@each_of_five
+def test_updates_during_backward_and_frees_gradients(make):
+    model = network()
+    start = copy.deepcopy(model)
+    optimizer = make(model.parameters(), fused_back_pass=True)
+    loss(model, 0).backward()
+    assert all(param.grad is None for param in model.parameters())
+    assert not torch.equal(model[-1][0].weight, start[-1][0].weight)
+    optimizer.step()
+    assert not any(map(torch.equal, model.parameters(), start.parameters()))
+
+
+@each_of_five
+def test_accumulation_closures_and_checkpointing_change_nothing(make):
+    results = []
+    for fused in (False, True):
+        model = network()
+        optimizer = make(model.parameters(), fused_back_pass=fused)
+
+        def closure(model=model, optimizer=optimizer):
+            optimizer.zero_grad()
+            for part in range(3):
+                with optimizer.accumulating(part < 2):
+                    # The last backward misses a layer, which step() has to sweep up.
+                    x = model[0](cases.noise((8, 40), part)) if part < 2 else torch.ones(8, 40)
+                    value = checkpoint(model[1:], x, use_reentrant=False).square().mean()
+                    value.backward()
+            return value
+
+        losses = [optimizer.step(closure).item() for _ in range(3)]
+        results.append({"losses": losses, **snapshot(optimizer)})
+    assert_same(*results)
+
+
+@each_of_five
+def test_backward_under_autocast_keeps_float32_arithmetic(make):
+    results = []
+    for fused in (False, True):
+        model = network()
+        optimizer = make(model.parameters(), fused_back_pass=fused)
+        with torch.autocast("cpu", torch.bfloat16):
+            loss(model, 0).backward()
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("bucket_size", [None, 5000])
+def test_live_gradients_are_bounded_by_the_bucket_and_one_tensor(bucket_size):
+    model = network(64)
+    params = list(model.parameters())
+    meter = GradientMeter(params)
+    total = sum(param.nbytes for param in params)
+    loss(model, 0).backward()
+    assert meter.peak == total
+
+    model.zero_grad()
+    meter.peak = 0
+    optimizer = NAG(params, lr=0.1, fused_back_pass=True, bucket_size=bucket_size)
+    for step in range(2):
+        loss(model, step).backward()
+        optimizer.step()
+    bucket = 4 * bucket_size if bucket_size else total / 16
+    assert bucket <= meter.peak <= bucket + max(param.nbytes for param in params)
+
+
+def test_a_second_backward_before_step_names_the_fix():
+    model = network()
+    optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+    loss(model, 0).backward()
+    with pytest.raises(RuntimeError, match=r"twice in one step.*accumulating"):
+        loss(model, 1).backward()
+    del optimizer
+
+
+def test_a_tensor_shared_by_reentrant_segments_names_the_fix():
+    model = network(1)
+    optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+    x = torch.ones(2, 40, requires_grad=True)
+    for _ in range(2):
+        x = checkpoint(model, x, use_reentrant=True)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        x.sum().backward()
+    del optimizer
+
+
+def test_step_param_twice_or_a_new_gradient_after_it_is_an_error():
+    (param,) = cases.parameters([(3,)])
+    optimizer = NAG([param], lr=0.1)
+    param.grad = torch.ones(3)
+    optimizer.step_param(param, optimizer.param_groups[0])
+    with pytest.raises(RuntimeError, match=r"optimizer\.step\(\) once"):
+        optimizer.step_param(param, optimizer.param_groups[0])
+    param.grad = torch.ones(3)
+    with pytest.raises(RuntimeError, match="twice"):
+        optimizer.step()
+
+
+def test_step_param_refuses_a_hooked_or_foreign_tensor():
+    param, other = cases.parameters([(3,), (3,)])
+    optimizer = NAG([param], lr=0.1, fused_back_pass=True)
+    with pytest.raises(RuntimeError, match="fused_back_pass=False"):
+        optimizer.step_param(param, optimizer.param_groups[0])
+    with pytest.raises(ValueError, match="none of the optimizer's"):
+        optimizer.step_param(other, optimizer.param_groups[0])
+
+
+@pytest.mark.parametrize("how", ["remove_hooks", "discard"])
+def test_hooks_can_be_removed(how):
+    model = network()
+    start = copy.deepcopy(model)
+    optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+    gc.disable()  # a discarded optimizer must let go at once, not at the next collection
+    try:
+        if how == "discard":
+            optimizer = NAG(model.parameters(), lr=0.1)
+        else:
+            optimizer.remove_hooks()
+        loss(model, 0).backward()
+    finally:
+        gc.enable()
+    assert all(map(torch.equal, model.parameters(), start.parameters()))
+    optimizer.step()
+    assert not any(map(torch.equal, model.parameters(), start.parameters()))
+
+
+def test_two_fused_optimizers_on_one_tensor_are_an_error():
+    model = network()
+    optimizers = [NAG(model.parameters(), lr=0.1, fused_back_pass=True) for _ in range(2)]
+    with pytest.raises(RuntimeError, match=r"remove_hooks\(\)"):
+        loss(model, 0).backward()
+    del optimizers
+
+
+def test_added_and_unfrozen_tensors_are_hooked():
+    model = network(3)
+    model[0].requires_grad_(False)
+    optimizer = NAG(model[:2].parameters(), lr=0.1, fused_back_pass=True)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    model.requires_grad_(True)
+    for step in range(2):
+        before = copy.deepcopy(model)
+        loss(model, step).backward()
+        waiting = [param.grad is not None for param in model.parameters()]
+        optimizer.step()
+        assert waiting == [step == 0] * 2 + [False] * 4
+        assert not any(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_a_grad_scaler_is_refused_by_name():
+    model = network()
+    optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(loss(model, 0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler.*fused_back_pass=False"):
+        scaler.step(optimizer)
+
+
+def test_a_rate_set_too_late_is_reported():
+    model = network()
+    optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+    loss(model, 0).backward()
+    optimizer.param_groups[0]["lr"] = 0.2
+    with pytest.warns(UserWarning, match="between backward and step"):
+        optimizer.step()
