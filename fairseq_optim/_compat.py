@@ -105,14 +105,17 @@ def _turn_off_the_encoder_fast_path() -> None:
 
 def _expect_unused_encoder_weights() -> None:
     """That fast path's copies of the weights get no gradient, which torch's DDP must be told."""
-    from fairseq import models
+    from fairseq.models import distributed_fairseq_model
     from fairseq.modules.transformer_layer import TransformerEncoderLayerBase
 
-    @wrap(models, "DistributedFairseqModel")
-    def _(original: Any, args: Any, model: Any, *rest: Any, **kwargs: Any) -> Any:
-        if any(isinstance(module, TransformerEncoderLayerBase) for module in model.modules()):
-            args.find_unused_parameters = True
-        return original(args, model, *rest, **kwargs)
+    def ddp(module: torch.nn.Module, **options: Any) -> torch.nn.Module:
+        if any(isinstance(part, TransformerEncoderLayerBase) for part in module.modules()):
+            options["find_unused_parameters"] = True
+        if next(module.parameters()).is_cpu:  # fairseq names a GPU regardless
+            options.update(device_ids=None, output_device=None)
+        return torch.nn.parallel.DistributedDataParallel(module, **options)
+
+    distributed_fairseq_model.DistributedDataParallel = ddp
 
 
 def _restore_numpy_aliases() -> None:
@@ -148,6 +151,7 @@ def _quieten_hydra() -> None:
         r"\s*The version_base parameter is not specified",
         r"\s*The strict flag in the compose API is deprecated",
         r"\s*'[\w/]+' is validated against ConfigStore schema with the same name",
+        r"Future Hydra versions will no longer change working directory",
         r"(?s).*Usage of deprecated keyword in package header",
         r"(?s).*Defaults list is missing `_self_`",
     ):

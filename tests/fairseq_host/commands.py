@@ -1,0 +1,91 @@
+"""fairseq's stock commands, on a tiny translation task."""
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import shlex
+import sys
+
+import torch
+
+from cases import assert_same
+from forking import run_ranks, two_ranks
+
+RATES = {
+    "prodigy_schedulefree": "--lr 1 --d0 1e-3",
+    "stepfuse_nag": "--lr 0.1 --momentum 0.9",
+    "stepfuse_adafactor": "--lr 0.01",
+    "dadapt_adan": "--lr 1 --d0 1e-3 --growth-rate 1.1",
+    "kron": "--lr 0.01",
+}
+MODEL = (
+    "--arch transformer --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 32 "
+    "--decoder-embed-dim 32 --encoder-ffn-embed-dim 48 --decoder-ffn-embed-dim 48 "
+    "--encoder-attention-heads 2 --decoder-attention-heads 2 --share-decoder-input-output-embed "
+    "--max-tokens 200 --num-workers 0 --cpu --log-format json --log-interval 1 "
+    "--no-epoch-checkpoints"
+)
+
+
+def _main(command, flags):
+    logging.getLogger().handlers.clear()  # as in a new interpreter, the command sets up logging
+    sys.argv = [f"fairseq-{command}", *shlex.split(flags)]
+    module = importlib.import_module(f"fairseq_cli.{command.replace('-', '_')}")
+    if folder := os.environ.get("WEIGHTS_TO"):
+        _record_final_weights(module, f"{folder}/rank{os.environ['RANK']}.pt")
+    module.cli_main()
+
+
+def _record_final_weights(module, path):
+    original = module.train
+
+    def train(cfg, trainer, *args):
+        result = original(cfg, trainer, *args)
+        states = sum(map(bool, trainer.optimizer.optimizer.state.values()))
+        torch.save({"model": trainer.get_model().state_dict(), "states": states}, path)
+        return result
+
+    module.train = train
+
+
+def fairseq(command, flags, fails=False, environments=({},)):
+    """The command's output, on the first rank."""
+    outcomes = run_ranks(_main, command, flags, environments=environments)
+    for outcome in outcomes:
+        assert (outcome.code != 0) == fails, outcome.output[-4000:]
+    return outcomes[0].output
+
+
+def train(data, folder, flags, updates=6, ranks=1, fails=False):
+    environments = [{}]
+    if ranks == 2:
+        environments = [{**each, "WEIGHTS_TO": str(folder)} for each in two_ranks()]
+        flags += " --distributed-backend gloo --distributed-no-spawn"
+    common = f"{data} {MODEL} --save-dir {folder} --max-update {updates}"
+    return fairseq("train", f"{common} {flags}", fails, environments)
+
+
+def chosen(name):
+    return f"--optimizer {name} {RATES[name]}"
+
+
+def logged(output, tag="train_inner"):
+    lines = (line for line in output.splitlines() if tag in line and line.endswith("}"))
+    return [json.loads(line[line.index("{") :]) for line in lines if '{"' in line]
+
+
+def load(folder, name="checkpoint_last.pt"):
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        return torch.load(folder / name)
+
+
+def live(weights):
+    """Without fairseq's uninitialised placeholders, and the copies it keeps for a fast path."""
+    dead = ("in_proj_", "out_proj_", "fc1_", "fc2_", "_float_tensor")
+    return {k: v for k, v in weights.items() if not k.rsplit(".", 1)[-1].startswith(dead)}
+
+
+def assert_same_model(one, other):
+    assert_same(live(load(one)["model"]), live(load(other)["model"]))

@@ -1,0 +1,104 @@
+"""The installed commands, each in a new interpreter, as a user types them."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from commands import MODEL, chosen, load
+from stepfuse._tools import fairseq_hook
+from stepfuse._tools.doctor import package_folder
+
+
+def shell(line, **options):
+    command, *args = line.split()
+    argv = [Path(sysconfig.get_path("scripts"), command), *args]
+    return subprocess.run(argv, capture_output=True, text=True, **options)
+
+
+def python(code, *flags):
+    return subprocess.run([sys.executable, *flags, "-c", code], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("user_dir", ["none", "installed", "copy"])
+def test_fairseq_train_with_and_without_user_dir(user_dir, data, tmp_path):
+    folder = package_folder("fairseq_optim")
+    if user_dir == "copy":
+        folder = shutil.copytree(folder, tmp_path / "fairseq_optim")
+    flags = f"{chosen('kron')} {'' if user_dir == 'none' else f'--user-dir {folder}'}"
+    result = shell(f"fairseq-train {data} {MODEL} {flags} --max-update 2 --save-dir {tmp_path}")
+    assert result.returncode == 0, result.stderr
+    assert "hydra" not in result.stderr.lower()
+    assert load(tmp_path)["last_optimizer_state"]["state"][0]["step"] == 2
+
+
+def test_a_checkpoint_generates_without_our_optimizers(data, tmp_path):
+    flags = f"{chosen('prodigy_schedulefree')} --max-update 2 --save-dir {tmp_path}"
+    assert shell(f"fairseq-train {data} {MODEL} {flags}").returncode == 0
+    argv = f"generate {data} --path {tmp_path}/checkpoint_best.pt --max-len-b 5 --beam 2".split()
+    result = python(
+        "import sys, types\n"
+        "for name in ('stepfuse', 'fairseq_optim._optimizers'): sys.modules[name] = types.ModuleType(name)\n"
+        "sys.modules['fairseq_optim._trainer'] = types.SimpleNamespace(patch=lambda: None)\n"
+        "from fairseq.optim import OPTIMIZER_REGISTRY\n"
+        "assert 'kron' not in OPTIMIZER_REGISTRY\n"
+        f"sys.argv = {argv}\n"
+        "from fairseq_cli.generate import cli_main; cli_main()"
+    )
+    assert "BLEU4" in result.stdout, result.stderr
+
+
+def test_nothing_is_imported_or_patched_unless_fairseq_is():
+    result = python(
+        "import sys, importlib.util\n"
+        "assert importlib.util.find_spec('fairseq').origin.endswith('__init__.py')\n"
+        "assert 'torch' not in sys.modules\n"
+        "import stepfuse, kohya_hooks\n"
+        "assert not {'fairseq', 'fairseq_optim', 'hydra', 'accelerate', 'triton'} & {*sys.modules}"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_hook_is_harmless_once_stepfuse_is_gone(tmp_path):
+    shutil.copy(fairseq_hook.__file__, tmp_path / "hook.py")
+    (tmp_path / "fairseq.py").write_text("print('plain fairseq')")
+    code = (
+        f"import sys; sys.path[0] = {str(tmp_path)!r}; import hook; hook.install(); import fairseq"
+    )
+    result = python(code, "-S")  # without site-packages
+    assert (result.stdout, result.stderr) == ("plain fairseq\n", "")
+
+
+def test_doctor():
+    rows = dict(re.split(r"\s{2,}", line) for line in shell("stepfuse doctor").stdout.splitlines())
+    assert (rows["fairseq"], rows["fairseq hook"]) == ("0.12.2", "in place")
+    assert rows["backend"].startswith("torch")
+    assert Path(rows["--user-dir"], "_optimizers.py").exists()
+    assert Path(rows["--config-dir"], "translation.yaml").exists()
+
+
+def test_the_demo_learns_in_both_halves(tmp_path):
+    result = shell(f"stepfuse demo --updates 60 --lora-steps 30 --out {tmp_path}")
+    assert result.returncode == 0, result.stderr
+    pairs = re.findall(r"loss +([\d.]+) before.* -> ([\d.]+) after", result.stdout)
+    assert [float(after) < float(before) for before, after in pairs] == [True, True]
+    assert int(re.search(r"(\d+)% saved", result.stdout)[1]) > 80
+    assert "identical to unfused" in result.stdout
+    assert (tmp_path / "lora.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (b"a few words", "needs 5000"), ("é ".encode("utf-16"), "as UTF-8")],
+)
+def test_the_demo_refuses_a_corpus_it_cannot_use(content, message, tmp_path):
+    if content is not None:
+        (tmp_path / "corpus.txt").write_bytes(content)
+    result = shell(f"stepfuse demo --corpus {tmp_path}/corpus.txt")
+    assert result.returncode == 1
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,101 @@
+import argparse
+import dataclasses
+import inspect
+
+import pytest
+import torch
+
+from commands import RATES
+
+each_name = pytest.mark.parametrize("name", RATES)
+
+# fairseq clips and averages after backward, so nothing can be updated inside it.
+NO_FLAG = {"fused_back_pass", "bucket_size"}
+# Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
+SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}
+HOST_DEFAULTS = {
+    "prodigy_schedulefree": {"split_groups": False},
+    "stepfuse_nag": {"momentum": 0.99},
+    "stepfuse_adafactor": {
+        "behaviour": "fairseq",
+        "eps": (1e-30, 1e-3),
+        "scale_parameter": False,
+        "relative_step": False,
+    },
+}
+
+
+def built(name, *flags):
+    import fairseq_optim  # noqa: F401, I001
+    from fairseq import optim, options
+    from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+
+    argv = ["data", "--arch", "transformer", "--optimizer", name, "--lr", "1", *flags]
+    args = options.parse_args_and_arch(options.get_training_parser(), argv)
+    cfg = convert_namespace_to_omegaconf(args)
+    return optim.build_optimizer(cfg.optimizer, [torch.nn.Parameter(torch.ones(2, 2))])
+
+
+@each_name
+def test_the_dataclass_and_the_constructor_agree(name):
+    adapter = built(name)
+    config, core = adapter.optimizer_config, adapter.core
+    options = {*adapter.optimizer.defaults, *adapter.optimizer._execution}
+    assert config.keys() == options - NO_FLAG - SAME_AS_A_FLAG.get(name, set())
+    defaults = {key: p.default for key, p in inspect.signature(core).parameters.items()}
+    defaults |= {"stochastic_rounding": True, "skip_nonfinite": True, "backend": "auto"}
+    defaults |= {"lr": 1, "seed": 1, **HOST_DEFAULTS.get(name, {})}
+    assert config == {key: defaults[key] for key in config}
+
+
+@each_name
+def test_every_switch_has_help_and_turns_both_ways(name):
+    adapter = type(built(name))
+    parser = argparse.ArgumentParser()
+    adapter.add_args(parser)
+    fields = dataclasses.fields(getattr(adapter, "__dataclass"))
+    assert [f.name for f in fields if not f.metadata.get("help")] == ["_name", "lr", "seed"]
+    for field in (field for field in fields if field.type is bool):
+        flag = field.name.replace("_", "-")
+        assert getattr(parser.parse_args([f"--{flag}"]), field.name) is True
+        off = [] if flag.startswith("no-") else [f"--no-{flag}"]
+        assert getattr(parser.parse_args(off), field.name) is False
+
+
+def test_values_reach_the_optimizer():
+    flags = "--eps None --no-factored --betas (0.8,0.9) --behaviour 1.9 --stats-dtype float32"
+    group = built("prodigy_schedulefree", *flags.split(), "--seed", "7").param_groups[0]
+    keys = ("eps", "factored", "betas", "behaviour", "stats_dtype", "seed", "split_groups_mean")
+    assert [group[key] for key in keys] == [None, False, (0.8, 0.9), "1.9", torch.float32, 7, True]
+    with pytest.raises(ValueError, match="did you mean one_diag"):
+        built("kron", "--memory-save-mode", "onediag")
+
+
+@each_name
+def test_no_flag_clashes_with_one_of_fairseqs(name):
+    adapter = type(built(name))
+    from fairseq import options
+    from fairseq.models import MODEL_REGISTRY
+    from fairseq.optim.bmuf import FairseqBMUF
+    from fairseq.registry import REGISTRIES
+    from fairseq.tasks import TASK_REGISTRY
+
+    components = [FairseqBMUF, *MODEL_REGISTRY.values(), *TASK_REGISTRY.values()]
+    for kind, registry in REGISTRIES.items():
+        components += [] if kind == "optimizer" else registry["registry"].values()
+    parsers = [options.get_training_parser(), options.get_generation_parser()]
+    for component in components:
+        parsers.append(argparse.ArgumentParser(conflict_handler="resolve"))
+        getattr(component, "add_args", id)(parsers[-1])
+
+    ours = argparse.ArgumentParser(add_help=False)
+    adapter.add_args(ours)
+
+    def names(parser):
+        return {
+            name for action in parser._actions for name in (action.dest, *action.option_strings)
+        }
+
+    taken = set().union(*map(names, parsers))
+    assert len(taken) > 1000
+    assert names(ours) & taken == set()
