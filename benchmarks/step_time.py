@@ -12,10 +12,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 import published
 import shape_sets
+import torch
+
 import stepfuse
 
 Make = Callable[[list[torch.nn.Parameter]], Any]

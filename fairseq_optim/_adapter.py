@@ -46,7 +46,8 @@ class Adapter(FairseqOptimizer):
                 {"params": [p for p in params if p.ndim >= 2]},
                 {"params": [p for p in params if p.ndim < 2], "weight_decay": 0.0, "exempt": True},
             ]
-        self._optimizer: Any = self.core(groups, **self.optimizer_config)
+        construct: Any = self.core
+        self._optimizer = construct(groups, **self.optimizer_config)
         # Otherwise fairseq puts the checkpoint's tensors back over the ones we have loaded.
         self._optimizer.disable_mem_eff_fp16_loading_hack = True
 

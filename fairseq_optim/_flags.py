@@ -24,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser, config: Any) -> None:
             continue
         names = [flag_name(field.name), *filter(None, [field.metadata["argparse_alias"]])]
         default = getattr(config, field.name)
+        kind: Any
         kind, *nullable = typing.get_args(field.type) or [field.type]
         how: dict[str, Any]
         if kind is bool:

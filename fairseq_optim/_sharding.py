@@ -60,7 +60,7 @@ class Shards:
         parts = parts if self._rank == 0 else None
         mine = move_to_cpu(self._optimizer.state_dict()["state"])
         dist.gather_object(mine, parts, dist.get_global_rank(self._group, 0), self._group)
-        self._gathered = parts and dict(sorted(item for part in parts for item in part.items()))
+        self._gathered = dict(sorted(item for part in parts or () for item in part.items()))
 
     def take_gathered_state(self) -> dict[int, Any]:
         if self._gathered is None:

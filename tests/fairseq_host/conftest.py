@@ -2,7 +2,6 @@ import random
 from importlib.util import find_spec
 
 import pytest
-
 from commands import fairseq
 
 

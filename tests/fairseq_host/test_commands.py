@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-
 from commands import MODEL, chosen, load
+
 from stepfuse._tools import fairseq_hook
 from stepfuse._tools.doctor import package_folder
 
@@ -42,7 +42,8 @@ def test_a_checkpoint_generates_without_our_optimizers(data, tmp_path):
     argv = f"generate {data} --path {tmp_path}/checkpoint_best.pt --max-len-b 5 --beam 2".split()
     result = python(
         "import sys, types\n"
-        "for name in ('stepfuse', 'fairseq_optim._optimizers'): sys.modules[name] = types.ModuleType(name)\n"
+        "for name in ('stepfuse', 'fairseq_optim._optimizers'):\n"
+        "    sys.modules[name] = types.ModuleType(name)\n"
         "sys.modules['fairseq_optim._trainer'] = types.SimpleNamespace(patch=lambda: None)\n"
         "from fairseq.optim import OPTIMIZER_REGISTRY\n"
         "assert 'kron' not in OPTIMIZER_REGISTRY\n"

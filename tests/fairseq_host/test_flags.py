@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-
 from commands import RATES
 
 each_name = pytest.mark.parametrize("name", RATES)

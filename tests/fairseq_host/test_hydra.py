@@ -3,14 +3,14 @@
 from importlib.resources import files
 
 import pytest
-
 from commands import RATES, assert_same_model, fairseq, load, logged
 
 SMALL = {
     "translation": "model.encoder.layers=1 model.decoder.layers=1 model.encoder.embed_dim=32 "
     "model.decoder.embed_dim=32 model.encoder.ffn_embed_dim=32 model.decoder.ffn_embed_dim=32",
-    "language_model": "model.decoder_layers=1 model.decoder_embed_dim=32 model.decoder_input_dim=32 "
-    "model.decoder_output_dim=32 model.decoder_ffn_embed_dim=32 task.tokens_per_sample=32",
+    "language_model": "model.decoder_layers=1 model.decoder_embed_dim=32 "
+    "model.decoder_input_dim=32 model.decoder_output_dim=32 model.decoder_ffn_embed_dim=32 "
+    "task.tokens_per_sample=32",
 }
 
 

@@ -1,9 +1,8 @@
 """What would otherwise go wrong without a word."""
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
 from commands import chosen, load, logged, train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 PRODIGY = chosen("prodigy_schedulefree")
 

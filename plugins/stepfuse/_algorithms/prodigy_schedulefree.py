@@ -239,10 +239,10 @@ class ProdigyPlusScheduleFree(Optimizer):
 
     def _step_size(self, group: Group) -> Tensor:
         groups, d = self.param_groups, double(group["d"], self._device)
-        if group["split_groups"] and group["split_groups_mean"] and len(groups) > 1:
-            if groups[0]["k"] > 1:
-                each = torch.stack([double(other["d"], self._device) for other in groups])
-                d = 1 / each.reciprocal().mean()
+        averaged = group["split_groups"] and group["split_groups_mean"] and len(groups) > 1
+        if averaged and groups[0]["k"] > 1:
+            each = torch.stack([double(other["d"], self._device) for other in groups])
+            d = 1 / each.reciprocal().mean()
         warm_up = _rectifier(group["betas"][1], group["k"]) if group["use_bias_correction"] else 1
         return d * float(group["lr"] * warm_up)
 

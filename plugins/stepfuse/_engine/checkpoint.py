@@ -33,7 +33,9 @@ def standalone(view: Tensor) -> Tensor:
     if view.is_meta or storage.nbytes() == view.nbytes or not view.is_contiguous():
         return view
     start = int(view.storage_offset()) * view.element_size()
-    return view.new_empty(0).set_(storage[start : start + view.nbytes], 0, view.shape)  # type: ignore[call-overload]
+    return view.new_empty(0).set_(
+        storage[start : start + view.nbytes], 0, view.shape, view.stride()
+    )
 
 
 def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:

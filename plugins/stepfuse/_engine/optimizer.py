@@ -63,6 +63,25 @@ class Optimizer(CheckedOptimizer):
         self._reset()
         super().__init__(params, given)
 
+    def _reset(self) -> None:
+        self._driver = TorchDriver()
+        self._variants: dict[Hashable, Variant] = {}
+        self._slots: dict[int, Slot] = {}
+        self._layout: list[list[int]] = []
+        self._hooks: Hooks | None = None
+        self._waiting = False
+        self._steps = 0
+        self._reported = 0.0
+        self._open_step()
+
+    def _open_step(self) -> None:
+        self._taken: dict[Slot, weakref.ref[Tensor]] = {}
+        self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
+        self._rates: dict[int, Any] = {}
+        self._sums = Sums()
+        self._bucket = Bucket()
+        self._bucket_size: int | None = None
+
     def _meet(self, params: list[Tensor]) -> None:
         """Look at tensors before their first step. Only here may the host read the device."""
 
@@ -204,25 +223,6 @@ class Optimizer(CheckedOptimizer):
         """Where the groups' running values live."""
         firsts = (group["params"][0] for group in self.param_groups if group["params"])
         return next((param.device for param in firsts), torch.device("cpu"))
-
-    def _reset(self) -> None:
-        self._driver = TorchDriver()
-        self._variants: dict[Hashable, Variant] = {}
-        self._slots: dict[int, Slot] = {}
-        self._layout: list[list[int]] = []
-        self._hooks: Hooks | None = None
-        self._waiting = False
-        self._steps = 0
-        self._reported = 0.0
-        self._open_step()
-
-    def _open_step(self) -> None:
-        self._taken: dict[Slot, weakref.ref[Tensor]] = {}
-        self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
-        self._rates: dict[int, Any] = {}
-        self._sums = Sums()
-        self._bucket = Bucket()
-        self._bucket_size: int | None = None
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]

@@ -124,14 +124,13 @@ class Program:
             freed = [self._memory[arg] for arg in dying if arg in self._memory]
             out = None
             if value.op in POINTWISE:
-                owner = heirs.get(value)
+                owner, home = heirs.get(value), homes.get(value)
                 if owner is not None and self._register[owner] in freed:
                     out = self._register[owner]
                     spoilt.add(owner)
-                elif (home := homes.get(value)) is not None:
-                    if home not in spoilt and last_use.get(home, -1) <= at:
-                        out = self._register[home]
-                        spoilt.add(home)
+                elif home is not None and home not in spoilt and last_use.get(home, -1) <= at:
+                    out = self._register[home]
+                    spoilt.add(home)
                 if out is None and value.shape == self.trace.shape and value.size > 1:
                     own = [register for register in freed if register in self.scratch]
                     out = own[0] if own else self._take_scratch()

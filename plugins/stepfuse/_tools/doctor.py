@@ -11,12 +11,14 @@ import torch
 
 import stepfuse
 
+from .errors import UserError
 from .fairseq_setup import FAIRSEQ, hook_installed, version
 
 
 def package_folder(name: str) -> Path:
     spec = find_spec(name)
-    assert spec is not None and spec.origin is not None
+    if spec is None or spec.origin is None:
+        raise UserError(f"{name} is missing from this installation. Install stepfuse again.")
     return Path(spec.origin).parent
 
 

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Installed only if PYTHON has no torch already.
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+
+.PHONY: install demo test lint bench
+
+install: $(VENV)/dev.done
+
+demo: $(VENV)/fairseq.done
+	$(BIN)/stepfuse demo $(ARGS)
+
+# Two workers share the cores, so torch's threads must sleep instead of spinning.
+test: install
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+# --system-site-packages would miss a torch in an active virtual environment, so its folder is linked.
+$(VENV)/torch.done:
+	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -c 'import importlib.util as u, pathlib; s = u.find_spec("torch"); s and print(pathlib.Path(s.origin).parents[1])' \
+		> "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/existing-torch.pth"
+	$(BIN)/python -c 'import torch' 2> /dev/null || $(BIN)/python -m pip install --quiet '$(TORCH)'
+	touch $@
+
+$(VENV)/fairseq.done: $(VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairseq_hook.py
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable .
+	$(BIN)/stepfuse setup fairseq
+	touch $@
+
+# timm's optimizers are baselines, and need none of its dependencies.
+$(VENV)/dev.done: $(VENV)/fairseq.done
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --no-deps timm==1.0.32
+	touch $@
