@@ -20,6 +20,13 @@ def prodigy(params: Any, **options: Any) -> Any:
         return ProdigyPlusScheduleFree(params, **options)
 
 
+def classic_prodigy(params: Any, **options: Any) -> Any:
+    from prodigyopt import Prodigy
+
+    with contextlib.redirect_stdout(io.StringIO()):
+        return Prodigy(params, **options)
+
+
 def adan(params: Any, **options: Any) -> Any:
     from dadaptation import DAdaptAdan
 

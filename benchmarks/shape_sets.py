@@ -11,9 +11,14 @@ import torch
 SETS = json.loads(Path(__file__).with_name("shapes.json").read_text(encoding="utf-8"))
 
 
-def shapes(name: str, most_elements: float = math.inf) -> list[tuple[int, ...]]:
-    """A set's shapes. Above ``most_elements`` the counts shrink in proportion, to 1 at least."""
-    counted = [(tuple(shape), count) for shape, count in SETS[name]["shapes"]]
+def shapes(
+    name: str, most_elements: float = math.inf, largest: float = math.inf
+) -> list[tuple[int, ...]]:
+    """A set's shapes of at most ``largest`` elements.
+
+    Above ``most_elements`` in all, the counts shrink in proportion, to 1 at least.
+    """
+    counted = [(tuple(s), count) for s, count in SETS[name]["shapes"] if math.prod(s) <= largest]
     share = min(1, most_elements / sum(math.prod(shape) * count for shape, count in counted))
     return [shape for shape, count in counted for _ in range(max(1, round(count * share)))]
 

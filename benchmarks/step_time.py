@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import logging
 import math
 import platform
 import statistics
@@ -26,6 +27,7 @@ class Case(NamedTuple):
     theirs: Make
     dtype: torch.dtype = torch.float32
     most_elements: float = 1.2e8  # both sides' weights, gradients and state must fit in memory
+    largest: float = math.inf  # Kron takes seconds over each of the largest tensors
 
 
 _NAG = {"lr": 1e-3, "momentum": 0.9}
@@ -33,11 +35,15 @@ _ONE_DIAG = {"memory_save_mode": "one_diag"}
 CASES = {
     "prodigy": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy),
     "prodigy-bf16": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy, torch.bfloat16),
+    "prodigy-classic": Case(stepfuse.Prodigy, published.classic_prodigy),
     # Every one of Kron's first 500 steps fits the factors.
     "kron-one_diag": Case(
-        partial(stepfuse.Kron, **_ONE_DIAG), partial(published.kron, **_ONE_DIAG), most_elements=3e7
+        partial(stepfuse.Kron, **_ONE_DIAG),
+        partial(published.kron, **_ONE_DIAG),
+        most_elements=3e7,
+        largest=4.2e6,
     ),
-    "kron": Case(stepfuse.Kron, published.kron, most_elements=2e6),
+    "kron": Case(stepfuse.Kron, published.kron, most_elements=2e6, largest=1.7e6),
     "adan": Case(stepfuse.DAdaptAdan, published.adan),
     "adafactor": Case(stepfuse.Adafactor, published.adafactor),
     "nag-foreach": Case(
@@ -65,7 +71,7 @@ def medians(steps: list[Callable[[], Any]], seconds: float, device: str) -> list
 
 
 def compare(name: str, case: Case, seconds: float, device: str) -> str:
-    sizes = shape_sets.shapes(name, case.most_elements)
+    sizes = shape_sets.shapes(name, case.most_elements, case.largest)
     steps = [make(shape_sets.parameters(sizes, case.dtype, device)).step for make in case[:2]]
     ours, theirs = medians(steps, seconds, device)
     return f"{_size(sizes)} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}x"
@@ -91,6 +97,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=6, help="time to spend on each row")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", "Kron's factors")
 
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()

@@ -102,6 +102,13 @@ def _turn_off_the_encoder_fast_path() -> None:
         original(layer, *args, **kwargs)
         layer.can_use_fastpath = False
 
+    # Its copies of the weights would be overwritten on loading, and a resume would differ in them.
+    @wrap(TransformerEncoderLayerBase, "_load_from_state_dict")
+    def _(original: Any, layer: Any, saved: dict[str, Any], prefix: str, *args: Any) -> None:
+        own = dict(layer.named_parameters(recurse=False)).items()
+        intact = all(getattr(saved.get(prefix + k), "shape", None) == x.shape for k, x in own)
+        (torch.nn.Module._load_from_state_dict if intact else original)(layer, saved, prefix, *args)
+
 
 def _expect_unused_encoder_weights() -> None:
     """That fast path's copies of the weights get no gradient, which torch's DDP must be told."""

@@ -58,6 +58,20 @@ class ProdigyScheduleFreeConfig(CommonConfig):
 
 
 @dataclass
+class ProdigyConfig(CommonConfig):
+    betas: List[float] = _option([0.9, 0.999], "memory of the gradient and of the second moment")
+    beta3: Optional[float] = _option(None, "memory of d's statistics; none is sqrt(betas[1])")
+    eps: float = _option(1e-8, "added to the denominator")
+    decouple: bool = _option(True, "decay as AdamW does, instead of through the gradient")
+    use_bias_correction: bool = _option(False, "apply Adam's bias correction")
+    safeguard_warmup: bool = _option(False, "keep a warm-up from inflating d")
+    d0: float = _option(1e-6, "first value of the step size d")
+    d_coef: float = _option(1.0, "multiplies the estimate of d")
+    growth_rate: float = _option(float("inf"), "most that d may be multiplied by in one update")
+    slice_p: int = _option(1, "estimate d from every so-manyth element, to save memory")
+
+
+@dataclass
 class NAGConfig(CommonConfig):
     momentum: float = _option(0.99, "share of the velocity that is kept")
 

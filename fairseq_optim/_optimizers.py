@@ -18,6 +18,12 @@ class StepfuseProdigyScheduleFree(Adapter):
     self_tuning = True
 
 
+@register_optimizer("prodigy", dataclass=_configs.ProdigyConfig)
+class StepfuseProdigy(Adapter):
+    core = stepfuse.Prodigy
+    self_tuning = True
+
+
 @register_optimizer("stepfuse_nag", dataclass=_configs.NAGConfig)
 class StepfuseNAG(Adapter):
     core = stepfuse.NAG

@@ -27,7 +27,9 @@ class Choice(NamedTuple):
 
 
 def choices(cfg: Any) -> Iterator[Choice]:
-    optimizer = cfg.optimizer
+    optimizer = getattr(cfg, "optimizer", None)
+    if optimizer is None:
+        return
     if getattr(optimizer, "_name", None) == "composite":
         found = [
             (
@@ -47,7 +49,7 @@ def choices(cfg: Any) -> Iterator[Choice]:
 
 
 def review(cfg: Any, choice: Choice) -> None:
-    _refuse_distributed_modes(cfg, choice)
+    refuse_distributed_modes(cfg, choice)
     rate = choice.rates[0]
     if choice.adapter.self_tuning and (rate == _FAIRSEQ_DEFAULT_RATE or rate < 0.05):
         logger.warning(
@@ -80,7 +82,7 @@ def _decays(choice: Choice) -> bool:
     )
 
 
-def _refuse_distributed_modes(cfg: Any, choice: Choice) -> None:
+def refuse_distributed_modes(cfg: Any, choice: Choice) -> None:
     distributed, adapter = cfg.distributed_training, choice.adapter
     elementwise = adapter.core.supports_flat_params and not adapter.self_tuning
     needs_whole = "needs whole tensors, of which a rank would see only a part"

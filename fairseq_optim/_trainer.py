@@ -5,16 +5,24 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from fairseq.distributed import utils as distributed_utils
 from fairseq.optim import FP16Optimizer
 from fairseq.trainer import Trainer
 
 from ._adapter import Adapter
 from ._compat import wrap
-from ._review import choices, review
+from ._review import choices, refuse_distributed_modes, review
 from ._sharding import Shards
 
 
 def patch() -> None:
+    # Some modes start processes and shard the model before there is a trainer.
+    @wrap(distributed_utils, "call_main")
+    def _(original: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+        for choice in choices(cfg):
+            refuse_distributed_modes(cfg, choice)
+        original(cfg, *args, **kwargs)
+
     @wrap(Trainer, "__init__")
     def _(original: Any, trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, cfg, *args, **kwargs)

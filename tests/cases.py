@@ -6,20 +6,21 @@ from functools import partial
 import pytest
 import torch
 
-from stepfuse import NAG, Adafactor, DAdaptAdan, Kron, ProdigyPlusScheduleFree
+from stepfuse import NAG, Adafactor, DAdaptAdan, Kron, Prodigy, ProdigyPlusScheduleFree
 
 _prodigy = partial(ProdigyPlusScheduleFree, d0=1e-3)
 _legacy = partial(_prodigy, behaviour="1.9")
 
-FIVE = {
+PLAIN = {
     "prodigy": _prodigy,
+    "classic": partial(Prodigy, d0=1e-3),
     "nag": partial(NAG, lr=0.02, momentum=0.9),
     "adafactor": partial(Adafactor, lr=0.02),
     "adan": partial(DAdaptAdan, d0=1e-3),
     "kron": partial(Kron, lr=0.02, memory_save_mode="one_diag"),
 }
 ALL = {
-    **FIVE,
+    **PLAIN,
     "prodigy-atan2-adopt": partial(_prodigy, eps=None, use_adopt=True, weight_decay=0.1),
     "prodigy-speed-cautious": partial(_prodigy, use_speed=True, use_cautious=True, factored=False),
     "prodigy-ortho-grams": partial(_prodigy, use_orthograd=True, use_grams=True, prodigy_steps=3),
@@ -30,10 +31,14 @@ ALL = {
     "prodigy-1.9-speed": partial(
         _legacy, use_muon_pp=True, use_speed=True, stats_dtype=torch.float32, split_groups=False
     ),
-    "nag-decay": partial(FIVE["nag"], weight_decay=0.1),
+    "classic-sliced": partial(
+        Prodigy, d0=1e-3, slice_p=11, weight_decay=0.1, use_bias_correction=True, growth_rate=1.5
+    ),
+    "classic-coupled": partial(Prodigy, d0=1e-3, betas=(0, 0.99), weight_decay=0.1, decouple=False),
+    "nag-decay": partial(PLAIN["nag"], weight_decay=0.1),
     "adafactor-relative": partial(Adafactor, betas=(0.9,), caution=True, weight_decay=0.1),
     "adafactor-fairseq": partial(Adafactor, lr=0.1, behaviour="fairseq", beta1=0.9),
-    "adan-no_prox": partial(FIVE["adan"], no_prox=True),
+    "adan-no_prox": partial(PLAIN["adan"], no_prox=True),
     "kron-triangular": partial(
         Kron,
         lr=0.02,
@@ -45,7 +50,7 @@ ALL = {
     ),
 }
 
-each_of_five = pytest.mark.parametrize("make", FIVE.values(), ids=FIVE)
+each_optimizer = pytest.mark.parametrize("make", PLAIN.values(), ids=PLAIN)
 each_variant = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 

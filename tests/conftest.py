@@ -27,4 +27,6 @@ def pytest_sessionfinish(session):
 
 
 def _forbidden_skips(reporter):
-    return os.environ.get("STEPFUSE_NO_SKIPS") and reporter.stats.get("skipped")
+    # CI has everything but a checkout of sd-scripts.
+    skips = [x for x in reporter.stats.get("skipped", ()) if "SD_SCRIPTS" not in str(x.longrepr)]
+    return os.environ.get("STEPFUSE_NO_SKIPS") and skips

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "stepfuse", "fairseq_optim"])
+# Any that are not installed are passed over.
+_context.set_forkserver_preload(
+    ["torch._dynamo", "stepfuse", "fairseq_optim", "accelerate", "tiny_models"]
+)
 
 
 class Outcome(NamedTuple):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import cases
 import stepfuse
-from cases import each_dtype, each_of_five, each_variant
+from cases import each_dtype, each_optimizer, each_variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
 
@@ -59,12 +59,12 @@ def second_step(make, shapes, dtype=torch.float32, device="meta"):
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
-        *((make, 6000 if name == "kron" else 1500) for name, make in cases.FIVE.items()),
+        *((make, 6000 if name == "kron" else 1500) for name, make in cases.PLAIN.items()),
         (stepfuse.Adafactor, 1500),
         (partial(stepfuse.ProdigyPlusScheduleFree, behaviour="1.9"), 1500),
         (stepfuse.Kron, 6000),
     ],
-    ids=[*cases.FIVE, "adafactor-relative", "prodigy-1.9", "kron-triangular"],
+    ids=[*cases.PLAIN, "adafactor-relative", "prodigy-1.9", "kron-triangular"],
 )
 def test_operations_in_a_step_on_an_sdxl_lora(make, limit, dtype):
     meter = second_step(make, shape_sets.shapes("sdxl_lora_r32"), dtype)
@@ -81,7 +81,7 @@ def test_no_option_reads_back_to_the_host(make, device):
     assert meter.reads == 0
 
 
-@each_of_five
+@each_optimizer
 def test_ten_times_the_tensors_take_ten_times_the_work_and_the_same_temporaries(make):
     few, many = (second_step(make, [(4096, 32)] * count) for count in (256, 2560))
     assert many.ops <= 10 * few.ops
@@ -98,12 +98,13 @@ def state_bytes(optimizer):
     ("ours", "theirs"),
     [
         (stepfuse.ProdigyPlusScheduleFree, published.prodigy),
+        (stepfuse.Prodigy, published.classic_prodigy),
         (stepfuse.Adafactor, published.adafactor),
         (stepfuse.DAdaptAdan, published.adan),
         (stepfuse.Kron, published.kron),
         (stepfuse.NAG, published.nag),
     ],
-    ids=["prodigy", "adafactor", "adan", "kron", "nag"],
+    ids=["prodigy", "classic", "adafactor", "adan", "kron", "nag"],
 )
 def test_state_is_no_larger_than_the_published_optimizers(ours, theirs, dtype):
     sizes = []

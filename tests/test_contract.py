@@ -9,7 +9,7 @@ import torch
 
 import cases
 import stepfuse
-from cases import assert_same, each_dtype, each_of_five, each_variant, run, snapshot
+from cases import assert_same, each_dtype, each_optimizer, each_variant, run, snapshot
 
 
 def saved_and_loaded(state):
@@ -50,7 +50,7 @@ def test_resume_is_exact(make, dtype, mode):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("fused", [False, True])
-@each_of_five
+@each_optimizer
 def test_a_copy_steps_like_the_original(make, fused, duplicate):
     params = cases.parameters()
     optimizer = make(params, fused_back_pass=fused)
@@ -64,7 +64,7 @@ def test_a_copy_steps_like_the_original(make, fused, duplicate):
     assert_same(snapshot(twin), snapshot(optimizer))
 
 
-@each_of_five
+@each_optimizer
 def test_loading_takes_a_copy(make):
     params = cases.parameters()
     optimizer = make(params)
@@ -77,7 +77,7 @@ def test_loading_takes_a_copy(make):
     assert_same(snapshot(twin), snapshot(optimizer))
 
 
-@each_of_five
+@each_optimizer
 def test_saved_state_is_plain_named_and_separable(make):
     params = cases.parameters([(40, 3)] * 50)
     optimizer = make(params)
@@ -94,9 +94,9 @@ def test_saved_state_is_plain_named_and_separable(make):
 
 def test_a_wrong_checkpoint_is_refused():
     params = cases.parameters()
-    optimizer = cases.FIVE["nag"](params)
+    optimizer = cases.PLAIN["nag"](params)
     with pytest.raises(ValueError, match="saved by stepfuse's Kron"):
-        optimizer.load_state_dict(cases.FIVE["kron"](params).state_dict())
+        optimizer.load_state_dict(cases.PLAIN["kron"](params).state_dict())
     with pytest.raises(ValueError, match="outside stepfuse"):
         optimizer.load_state_dict(torch.optim.AdamW(params).state_dict())
     later = optimizer.state_dict()
@@ -105,7 +105,7 @@ def test_a_wrong_checkpoint_is_refused():
         optimizer.load_state_dict(later)
 
 
-@each_of_five
+@each_optimizer
 def test_state_that_a_host_replaces_is_used(make):
     results = []
     for replaced in (False, True):
@@ -123,7 +123,7 @@ def test_state_that_a_host_replaces_is_used(make):
     assert_same(*results)
 
 
-@each_of_five
+@each_optimizer
 def test_a_tensor_without_a_gradient_has_no_state_and_no_decay(make):
     idle, *params = cases.parameters([(40, 3), (40, 3), (0, 40)])
     before = idle.detach().clone()
@@ -133,7 +133,7 @@ def test_a_tensor_without_a_gradient_has_no_state_and_no_decay(make):
     assert torch.equal(idle, before)
 
 
-@each_of_five
+@each_optimizer
 def test_groups_have_their_own_rates(make):
     params = [torch.nn.Parameter(torch.full((40, 3), 0.01)) for _ in range(3)]
     base = make(params).defaults["lr"]
@@ -163,7 +163,7 @@ def test_a_group_can_be_added_mid_run(make):
     assert all(param.isfinite().all() for param in params)
 
 
-@each_of_five
+@each_optimizer
 def test_a_scheduler_sets_the_rate(make):
     scheduled, by_hand = cases.parameters(), cases.parameters()
     optimizer, other = make(scheduled), make(by_hand)
@@ -179,7 +179,7 @@ def test_a_scheduler_sets_the_rate(make):
     assert not torch.equal(scheduled[4], constant[4])
 
 
-@each_of_five
+@each_optimizer
 def test_a_grad_scaler_unscales_and_skips_overflows(make):
     scaled, plain = cases.parameters(), cases.parameters()
     optimizer, scaler = make(scaled), torch.amp.GradScaler("cpu", init_scale=1024)
@@ -204,7 +204,7 @@ def test_layout_in_memory_changes_nothing(make):
     assert_same(laid_out, plain)
 
 
-@each_of_five
+@each_optimizer
 def test_sparse_and_complex_tensors_are_refused_by_name(make):
     with pytest.raises(ValueError, match="complex64"):
         make([torch.zeros(3, dtype=torch.complex64, requires_grad=True)])

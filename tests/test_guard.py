@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import cases
-from cases import assert_same, each_dtype, each_of_five, each_variant, run, snapshot
+from cases import assert_same, each_dtype, each_optimizer, each_variant, run, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
 
@@ -70,7 +70,7 @@ def test_the_guard_changes_no_healthy_run(make, dtype):
     assert_same(*results)
 
 
-@each_of_five
+@each_optimizer
 def test_the_guard_can_be_turned_off(make):
     params = cases.parameters()
     step_with(make(params, skip_nonfinite=False), params, 0, {4: math.nan})
@@ -79,7 +79,7 @@ def test_the_guard_can_be_turned_off(make):
 
 def test_skipped_updates_are_reported_while_training_and_on_saving():
     params = cases.parameters([(3,), (3,)])
-    optimizer = cases.FIVE["nag"](params)
+    optimizer = cases.PLAIN["nag"](params)
     step_with(optimizer, params, 0, {0: math.nan})
     with pytest.warns(RuntimeWarning, match="skipped 1 tensor update"):
         run(optimizer, params, range(99))

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cases
-from cases import assert_same, each_of_five, snapshot
+from cases import assert_same, each_optimizer, snapshot
 from stepfuse import NAG
 from stepfuse._tools.demo_lora import GradientMeter
 
@@ -21,7 +21,7 @@ def loss(model, step):
     return (model(cases.noise((8, 40), step)) - 0.5).square().mean()
 
 
-@each_of_five
+@each_optimizer
 def test_updates_during_backward_and_frees_gradients(make):
     model = network()
     start = copy.deepcopy(model)
@@ -33,7 +33,7 @@ def test_updates_during_backward_and_frees_gradients(make):
     assert not any(map(torch.equal, model.parameters(), start.parameters()))
 
 
-@each_of_five
+@each_optimizer
 def test_accumulation_closures_and_checkpointing_change_nothing(make):
     results = []
     for fused in (False, True):
@@ -55,7 +55,7 @@ def test_accumulation_closures_and_checkpointing_change_nothing(make):
     assert_same(*results)
 
 
-@each_of_five
+@each_optimizer
 def test_backward_under_autocast_keeps_float32_arithmetic(make):
     results = []
     for fused in (False, True):

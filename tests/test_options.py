@@ -7,7 +7,7 @@ import torch
 
 import cases
 import stepfuse
-from cases import each_of_five
+from cases import each_optimizer
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron
 from stepfuse import ProdigyPlusScheduleFree as Prodigy
 
@@ -88,14 +88,14 @@ def test_what_all_groups_share_is_refused_in_one_and_nothing_is_added(cls, optio
     assert len(optimizer.param_groups) == 1
 
 
-@each_of_five
+@each_optimizer
 def test_hosts_may_keep_their_own_keys_in_a_group(make):
     keys = ["name", "initial_lr", "max_lr", "min_lr", "lr_scale", "max_momentum", "group_name"]
     optimizer = make([{"params": cases.parameters(), **dict.fromkeys(keys, 1)}])
     assert all(optimizer.param_groups[0][key] == 1 for key in keys)
 
 
-@each_of_five
+@each_optimizer
 def test_another_optimizers_groups_can_be_handed_on(make):
     params, twins = cases.parameters(), cases.parameters()
     cases.run(make(make(params).param_groups), params, range(2))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cases
-from cases import each_of_five
+from cases import each_optimizer
 from stepfuse._engine import randomness
 
 CPU = torch.device("cpu")
@@ -18,21 +18,24 @@ def after_one_step(make, start, grad, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@each_of_five
+@each_optimizer
 def test_a_half_precision_step_is_the_float32_step_rounded_once(make, dtype):
     start, grad = (cases.noise((64, 48), key).mul(0.05).to(dtype) for key in (1, 2))
     options = {"weight_decay": 0.1, "stochastic_rounding": False}
-    if make is cases.FIVE["kron"]:
+    if make is cases.PLAIN["kron"]:
         options["precond_dtype"] = torch.float32  # the step uses the factors as stored
     want = after_one_step(make, start.float(), grad, **options)
     assert torch.equal(after_one_step(make, start, grad, **options), want.to(dtype))
 
 
-@pytest.mark.parametrize("name", cases.FIVE)
+@pytest.mark.parametrize("name", cases.PLAIN)
 def test_stochastic_rounding_is_unbiased(name):
     # A step far below the spacing of bfloat16 near 1, which rounding to nearest would lose.
     start, grad = torch.ones(512, 1024, dtype=torch.bfloat16), torch.ones(512, 1024)
-    make, options = cases.FIVE[name], {"lr": {"prodigy": 0.3, "adan": 1}.get(name, 3e-4)}
+    make, options = (
+        cases.PLAIN[name],
+        {"lr": {"prodigy": 0.3, "classic": 0.1, "adan": 1}.get(name, 3e-4)},
+    )
     if name == "kron":
         options["precond_dtype"] = torch.float32
     want = (1 - after_one_step(make, start.float(), grad, **options)).double().mean().item()
@@ -46,7 +49,7 @@ def test_stochastic_rounding_is_unbiased(name):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_each_element_is_unbiased_over_time(sign):
     params = [torch.nn.Parameter(torch.full((500,), sign * 1.5).bfloat16()) for _ in range(4)]
-    optimizer = cases.FIVE["nag"](params, lr=2**-12, momentum=0)
+    optimizer = cases.PLAIN["nag"](params, lr=2**-12, momentum=0)
     for param in params:
         param.grad = torch.ones_like(param)
     for _ in range(1000):

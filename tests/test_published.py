@@ -68,6 +68,47 @@ def test_prodigy(sizes, options):
     )
 
 
+@settings(max_examples=40)
+@given(
+    shapes,
+    some_of(
+        lr=0.5,
+        betas=(0.8, 0.9),
+        beta3=0.7,
+        weight_decay=0.1,
+        decouple=False,
+        use_bias_correction=True,
+        safeguard_warmup=True,
+        d_coef=2,
+        growth_rate=1.2,
+        slice_p=3,
+    ),
+    st.booleans(),
+)
+def test_classic_prodigy(sizes, options, zero_first):
+    # prodigyopt scales eps by the step's new d, which is not known until backward has ended.
+    options = {"d0": 1e-3, "eps": 1e-20, **options}
+    assert_close(
+        lambda groups: stepfuse.Prodigy(groups, **options),
+        lambda groups: published.classic_prodigy(groups, **options),
+        sizes,
+        1e-4,
+        steps=14,
+        zero_first=zero_first,
+    )
+
+
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0, 0.999)])
+def test_classic_prodigys_eps_and_no_momentum_while_d_is_steady(betas):
+    options = {"d0": 0.01, "d_coef": 1e-6, "eps": 0.01, "betas": betas}
+    assert_close(
+        lambda groups: stepfuse.Prodigy(groups, **options),
+        lambda groups: published.classic_prodigy(groups, **options),
+        [(40, 3), (17,)],
+        1e-4,
+    )
+
+
 @settings(max_examples=25)
 @given(
     shapes,

@@ -66,7 +66,7 @@ def test_any_shapes_in_any_order(name, kinds, dtype, how, order):
 
 
 @each_dtype
-@cases.each_of_five
+@cases.each_optimizer
 def test_a_tensor_too_large_to_share_a_batch_in_any_layout(make, dtype):
     results = []
     for transposed in (False, True):
@@ -94,3 +94,20 @@ def test_the_global_generator_is_neither_used_nor_advanced(make):
     assert_same(*results)
     other = trained(make, cases.SMALL, torch.bfloat16, "step", seed=1)
     assert not torch.equal(other["params"][2], results[0]["params"][2])
+
+
+@pytest.mark.parametrize("name", ["nag", "nag-decay", "adan", "classic"])
+def test_a_tensor_updated_in_slabs_follows_the_same_elements_in_small_tensors(name):
+    rows = cases.parameters([(1100,)] * 1000)
+    whole = torch.nn.Parameter(torch.stack(rows).detach())
+    start = whole.detach().clone()
+    optimizers = cases.ALL[name](rows), cases.ALL[name]([whole])
+    for step in range(6):
+        whole.grad = cases.gradient(whole, 0, step)
+        if step == 2:
+            whole.grad[:, -1] = torch.nan
+        for row, grad in zip(rows, whole.grad, strict=True):
+            row.grad = grad
+        for optimizer in optimizers:
+            optimizer.step()
+    assert (torch.stack(rows) - whole).norm() < 1e-4 * (whole - start).norm()

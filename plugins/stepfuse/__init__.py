@@ -7,7 +7,8 @@ from ._algorithms.adafactor import Adafactor
 from ._algorithms.adan import DAdaptAdan
 from ._algorithms.kron import Kron
 from ._algorithms.nag import NAG
+from ._algorithms.prodigy import Prodigy
 from ._algorithms.prodigy_schedulefree import ProdigyPlusScheduleFree
 
-__all__ = ["NAG", "Adafactor", "DAdaptAdan", "Kron", "ProdigyPlusScheduleFree"]
+__all__ = ["NAG", "Adafactor", "DAdaptAdan", "Kron", "Prodigy", "ProdigyPlusScheduleFree"]
 __version__ = "0.1.0"

@@ -15,6 +15,7 @@ from forking import run_ranks, two_ranks
 
 RATES = {
     "prodigy_schedulefree": "--lr 1 --d0 1e-3",
+    "prodigy": "--lr 1 --d0 1e-3",
     "stepfuse_nag": "--lr 0.1 --momentum 0.9",
     "stepfuse_adafactor": "--lr 0.01",
     "dadapt_adan": "--lr 1 --d0 1e-3 --growth-rate 1.1",
@@ -82,9 +83,8 @@ def load(folder, name="checkpoint_last.pt"):
 
 
 def live(weights):
-    """Without fairseq's uninitialised placeholders, and the copies it keeps for a fast path."""
-    dead = ("in_proj_", "out_proj_", "fc1_", "fc2_", "_float_tensor")
-    return {k: v for k, v in weights.items() if not k.rsplit(".", 1)[-1].startswith(dead)}
+    """Without the placeholders that fairseq leaves uninitialised."""
+    return {key: value for key, value in weights.items() if not key.endswith("_float_tensor")}
 
 
 def assert_same_model(one, other):

@@ -9,7 +9,8 @@ from commands import RATES
 each_name = pytest.mark.parametrize("name", RATES)
 
 # fairseq clips and averages after backward, so nothing can be updated inside it.
-NO_FLAG = {"fused_back_pass", "bucket_size"}
+# Prodigy's fsdp_in_use has only its default.
+NO_FLAG = {"fused_back_pass", "bucket_size", "fsdp_in_use"}
 # Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
 SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}
 HOST_DEFAULTS = {

@@ -30,6 +30,8 @@ def hydra(recipe, data, folder, overrides, updates=4, configs=None, fails=False)
 @pytest.mark.parametrize("name", RATES)
 def test_each_recipe_trains_with_each_optimizer(name, recipe, data, text, tmp_path):
     overrides = f"optimizer={name} optimizer.weight_decay=0.03"
+    if name == "dadapt_adan":  # at the recipe's growth rate, d would spend this short run growing
+        overrides += " optimizer.d0=1e-3"
     output = hydra(recipe, data if recipe == "translation" else text, tmp_path, overrides, 150)
     losses = [float(row["loss"]) for row in logged(output)]
     assert sum(losses[-10:]) < 0.9 * sum(losses[:10])

@@ -66,11 +66,12 @@ def test_another_optimizers_checkpoint_is_refused_under_fp16(data, tmp_path):
     [
         ("kron", "--ddp-backend fully_sharded"),
         ("dadapt_adan", "--ddp-backend fully_sharded"),
+        ("stepfuse_adafactor", "--model-parallel-size 2"),
         ("prodigy_schedulefree", "--use-bmuf"),
         ("prodigy_schedulefree", "--ddp-backend slowmo"),
     ],
 )
 def test_a_mode_that_cannot_be_right_is_refused_at_start(name, mode, data, tmp_path):
     output = train(data, tmp_path, f"{chosen(name)} {mode}", fails=True)
-    assert f"{mode} cannot be used with {name}" in output
+    assert f"{mode.removesuffix(' 2')} cannot be used with {name}" in output
     assert "begin training" not in output

@@ -208,13 +208,16 @@ class Adafactor(Optimizer):
             if group["relative_step"]:
                 # lr only reports the relative step size, so a scheduler's work would be lost.
                 if group["lr"] != _relative_rate(group, group["k"]):
-                    warnings.warn(
-                        "Adafactor is using its relative step size, and ignores the rate that was "
-                        "set on it. To use a rate or a schedule, pass lr and relative_step=False.",
-                        stacklevel=1,
-                    )
+                    self._report_ignored_rate()
                 group["lr"] = _relative_rate(group, group["k"] + 1)
             group["k"] += 1
+
+    def _report_ignored_rate(self) -> None:
+        warnings.warn(
+            "Adafactor is using its relative step size, and ignores the rate that was set on it. "
+            "To use a rate or a schedule, pass lr and relative_step=False.",
+            stacklevel=1,
+        )
 
 
 def _relative_rate(group: Group, step: int) -> float:

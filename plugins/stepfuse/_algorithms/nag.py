@@ -77,7 +77,7 @@ class NAG(Optimizer):
             {"decays": group["weight_decay"] != 0},
             {
                 "lr": lr,
-                "momentum": momentum,
+                "pull": momentum / lr if lr else 0.0,  # at a rate of 0 the velocity is 0 too
                 "carry": momentum * rescale,
                 "keep": 1 - lr * group["weight_decay"],
             },
@@ -87,8 +87,11 @@ class NAG(Optimizer):
     def _rule(t: Trace, k: Any) -> None:
         b = t.state("momentum_buffer", t.wide)
         b = t.store(b, k.carry * b - k.lr * t.grad)
-        p = k.keep * t.param if k.decays else t.param
-        t.store(t.param, p + k.momentum * b - k.lr * t.grad)
+        direction = t.grad - t.if_healthy(k.pull) * b
+        if k.decays:
+            t.store(t.param, k.keep * t.param - k.lr * direction)
+        else:
+            t.descend(direction, k.lr)
 
     def _close(self, totals: Totals) -> None:
         for group in self.param_groups:

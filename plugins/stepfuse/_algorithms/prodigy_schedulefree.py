@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from .._engine.tasks import Coefficients, Slot
 from .._engine.transfer import double
 from . import prodigy_schedulefree_estimate as estimate
 from . import prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
+from .distance import note_zero_starts
+
+T = TypeVar("T")
 
 
 class ProdigyPlusScheduleFree(Optimizer):
@@ -77,6 +81,9 @@ class ProdigyPlusScheduleFree(Optimizer):
     _checks = prodigy_schedulefree_options.CHECKS
     _shared = ("behaviour", "split_groups", "split_groups_mean")
     _rule = staticmethod(prodigy_schedulefree_rule.update)
+
+    #: Where the training weights wait during evaluation. None is beside the parameters.
+    _spare_device: str | None = None
 
     supports_flat_params = False
     supports_memory_efficient_fp16 = False
@@ -153,7 +160,7 @@ class ProdigyPlusScheduleFree(Optimizer):
         """Put the averaged weights in the parameters. The training weights are kept aside."""
         for group in self.param_groups:
             if group["use_schedulefree"] and group["train_mode"]:
-                schedule_free.show_average(group, self.state)
+                schedule_free.show_average(group, self.state, self._spare_device)
                 group["train_mode"] = False
 
     def train(self) -> None:
@@ -162,6 +169,14 @@ class ProdigyPlusScheduleFree(Optimizer):
             if not group["train_mode"]:
                 schedule_free.show_training_point(group, self.state)
                 group["train_mode"] = True
+
+    def _rescale_average(self, rescale: Callable[[], T]) -> T:
+        """Run a function that rescales whole tensors on the average, and have y and z follow."""
+        if not all(
+            group["train_mode"] and group["use_schedulefree"] for group in self.param_groups
+        ):
+            return rescale()
+        return schedule_free.rescale_average(self.param_groups, self.state, rescale)
 
     def _settle(self, defaults: Group) -> None:
         prodigy_schedulefree_options.settle(defaults)
@@ -183,12 +198,7 @@ class ProdigyPlusScheduleFree(Optimizer):
             )
 
     def _meet(self, params: list[Tensor]) -> None:
-        # A tensor that starts at zero, like half of a LoRA, needs no copy of its start.
-        for device in {param.device for param in params if not param.is_meta}:
-            here = [param for param in params if param.device == device]
-            moved = torch.stack([param.any() for param in here]).tolist()
-            for param, nonzero in zip(here, moved, strict=True):
-                self.state[param]["zero_start"] = not nonzero
+        note_zero_starts(params, self.state)
 
     def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> bool:
         return bool(state.get("zero_start"))

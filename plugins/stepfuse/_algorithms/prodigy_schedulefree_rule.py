@@ -10,12 +10,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._engine.graph import Value, call, cut
 from .._engine.trace import Trace
 from . import muon, schedule_free
 from .cautious import cautious
+from .distance import back_to_start
 
 _STRIDE = 11  # only every eleventh element feeds the estimate of d
 _MIN_FACTORED = 32
@@ -132,9 +132,8 @@ def _muon(t: Trace, k: Any, g: Value, first: Value | None) -> Value:
 def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | None) -> None:
     """This tensor's share of the numerator a and denominator b that estimate d."""
     dtype = _stats_dtype(t, k)
-    g, here = t.grad.every(_STRIDE), w.every(_STRIDE)
-    start = 0.0 if k.zero_start else t.vector_state("p0", dtype, g.size, _sample)
-    distance = start - here
+    g = t.grad.every(_STRIDE)
+    distance = back_to_start(t, w, _STRIDE, dtype, k.zero_start)
     q = (g * distance).sum()
 
     if k.speed and not k.legacy:
@@ -151,7 +150,7 @@ def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | 
 
     if k.speed:
         g, q = g.sign(), q.sign()
-    s = t.vector_state("s", dtype, g.size)
+    s = t.vector_state("s", dtype, g)
     # The published d depends on these extra roundings; half-precision weights drown them out.
     coarse = dtype if t.dtype == t.wide else t.wide
     s = t.store(s, ((k.beta3 * s).rounded(coarse) + k.gamma * g).rounded(coarse), moves)
@@ -162,7 +161,3 @@ def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | 
 def _stats_dtype(t: Trace, k: Any) -> torch.dtype:
     dtype: torch.dtype = torch.bfloat16 if t.dtype == torch.float32 else t.state_dtype
     return k.stats_dtype or dtype
-
-
-def _sample(params: Tensor) -> Tensor:
-    return params.reshape(len(params), -1)[:, ::_STRIDE]

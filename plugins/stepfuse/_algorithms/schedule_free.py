@@ -8,8 +8,8 @@ evaluation.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from .._engine.graph import Value
 from .._engine.trace import Trace, working_dtype
 from .cautious import cautious
 
+T = TypeVar("T")
 State = Mapping[Tensor, dict[str, Any]]
 
 
@@ -55,13 +56,13 @@ def move(t: Trace, k: Any, u: Value, when: Value | None) -> None:
 
 
 @torch.no_grad()
-def show_average(group: Group, state: State) -> None:
+def show_average(group: Group, state: State, spare_device: str | None = None) -> None:
     """Put x in the parameters, and keep y, which rounding could not recover."""
     for params in _batches(group, state, "z"):
         y = torch.stack(params)
         x = _towards(y, _stacked(params, state, "z"), 1 - 1 / group["betas"][0])
         torch._foreach_copy_(params, x.unbind())
-        for param, kept in zip(params, y.unbind(), strict=True):
+        for param, kept in zip(params, y.to(spare_device or y.device).unbind(), strict=True):
             state[param]["y"] = kept
 
 
@@ -76,6 +77,40 @@ def show_training_point(group: Group, state: State) -> None:
         torch._foreach_copy_(params, torch.where(untouched, y, _towards(x, z, 1 - beta1)).unbind())
         for param in params:
             del state[param]["y"]
+
+
+@torch.no_grad()
+def rescale_average(groups: list[Group], state: State, rescale: Callable[[], T]) -> T:
+    """Show x to ``rescale``, and multiply y and z by whatever it multiplies each tensor by.
+
+    So too the start, p0, or Prodigy would take the rescaling for distance travelled.
+    """
+    batches = [params for group in groups for params in _batches(group, state, "z")]
+    for group in groups:
+        show_average(group, state)
+    before = [_norms(params) for params in batches]
+    result = rescale()
+    for params, old in zip(batches, before, strict=True):
+        factors = torch.where(old > 0, _norms(params) / old, 1.0)
+        for param, factor in zip(params, factors.unbind(), strict=True):
+            entry = state[param]
+            param.copy_(entry.pop("y"))
+            for tensor in (param, *(entry[key] for key in ("z", "p0") if key in entry)):
+                tensor.copy_(tensor.to(factor.dtype) * factor)
+    return result
+
+
+@torch.no_grad()
+def follow_overwrites(before: Mapping[Tensor, Tensor], state: State) -> None:
+    """Restart the average of each weight that has been overwritten since ``before``."""
+    for param, old in before.items():
+        if (z := state.get(param, {}).get("z")) is not None:
+            z.copy_(torch.where(param == old, z, param))
+
+
+def _norms(params: list[Tensor]) -> Tensor:
+    rows = torch.stack(params).view(len(params), -1)
+    return torch.linalg.vector_norm(rows, dim=1, dtype=working_dtype(rows.dtype))
 
 
 def _towards(start: Tensor, z: Tensor, weight: float) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
 import torch
@@ -77,15 +77,25 @@ class CheckedOptimizer(torch.optim.Optimizer):
         """A published optimizer's saved group as one of ours, if its state can be carried on."""
         return None
 
+    def _all_checks(self) -> dict[str, Check]:
+        return {**self._checks, **_COMMON, **_EXECUTION}
+
+    def _objections(self, keys: Iterable[str], *, in_group: bool) -> list[str]:
+        valid, others = self._all_checks(), self._options_by_algorithm
+        unknown = (
+            key for key in keys if key not in valid and not (in_group and key in _TORCH_KEYS)
+        )
+        found = (
+            options.objection(key, self._algorithm, valid, others, in_group) for key in unknown
+        )
+        return list(filter(None, found))
+
     def _checked(self, given: Mapping[str, Any], *, in_group: bool) -> Group:
-        checks = {**self._checks, **_COMMON, **_EXECUTION}
-        for key in given:
-            # A group may be handed on from an optimizer like this one, running values and all.
-            inherited = in_group and (key in _TORCH_KEYS or "algorithm" in given)
-            if key not in checks and not inherited:
-                options.refuse_unknown(
-                    key, self._algorithm, checks, self._options_by_algorithm, in_group=in_group
-                )
+        # A group may be handed on from an optimizer like this one, running values and all.
+        handed_on = in_group and given.get("algorithm") == self._algorithm
+        if not handed_on and (objections := self._objections(given, in_group=in_group)):
+            raise OptionError("\n".join(objections))
+        checks = self._all_checks()
         return {key: checks[key](key, x) if key in checks else x for key, x in given.items()}
 
     def add_param_group(self, param_group: Group) -> None:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from . import randomness
 from .graph import Value
+from .primitives import execute
 from .program import Output, Program
+from .stacked import chunk_elements
 from .tasks import Task
 from .trace import StateKey, Trace
 from .transfer import Stack, upload
@@ -31,13 +33,10 @@ def run_batch(
     trace = program.trace
     params = [task.slot.param for task in tasks]
     dithered = [out for out in program.outputs if _is_dithered(out.old, trace, tasks[0])]
-    scratch = workspace.take(
-        len(program.scratch) + bool(dithered),
-        len(tasks),
-        trace.true_shape,
-        trace.wide,
-        params[0].device,
-    )
+    device = params[0].device
+    shape = trace.true_shape if program.slabs is None else (chunk_elements(device),)
+    buffers = len(program.scratch) + bool(dithered)
+    scratch = workspace.take(buffers, len(tasks), shape, trace.wide, device)
     registers = program.registers.copy()
     for register, buffer in zip(program.scratch, scratch, strict=False):
         registers[register] = buffer.tensor
@@ -64,12 +63,11 @@ def run_batch(
                 loaded = scratch[source.scratch].gather(tensors)
         registers[source.register] = loaded
 
-    for function, args, out, result in program.instructions:
-        operands = [registers[arg] for arg in args]
-        if out is None:
-            registers[result] = function(*operands)
-        else:
-            registers[result] = function(*operands, out=registers[out])
+    if program.slabs is None:
+        execute(program.instructions, registers)
+    else:
+        large = [source.register for source in program.inputs if source.value.size > 1]
+        program.slabs.run(registers, large, program.scratch, chunk_elements(device))
 
     if dithered:
         _round_stochastically([registers[out.register] for out in dithered], scratch[-1], tasks)
@@ -78,7 +76,11 @@ def run_batch(
             state[output.old.detail].copy_(registers[output.register])
         else:
             stack = _stack_of(output, registers[output.register], scratch, trace)
-            (stack.add_to if program.increments else stack.scatter)(params)
+            if program.increments:
+                rate = program.rate and tasks[0].coefficients.numbers[program.rate]
+                stack.add_to(params, 1.0 if rate is None else -float(rate))
+            else:
+                stack.scatter(params)
     shares = {name: registers[at] for name, at in program.sums.items()}
     return {name: x if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
 

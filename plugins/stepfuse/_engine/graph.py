@@ -116,6 +116,8 @@ class Value:
 
     def every(self, stride: int) -> Value:
         """Elements 0, ``stride``, 2 * ``stride``... in row-major order."""
+        if stride == 1:
+            return self
         return Value("every", (self,), flat(len(self.shape), -(-self.size // stride)), stride)
 
     def _whole(self, op: str) -> Value:

@@ -103,19 +103,17 @@ _SYNONYMS = {
 
 _ELSEWHERE = {
     "torch.optim": ("amsgrad", "dampening", "maximize", "nesterov"),
-    "Prodigy (prodigyopt)": ("decouple", "safeguard_warmup", "slice_p", "fsdp_in_use"),
 }
 
 
-def refuse_unknown(
+def objection(
     key: str,
     optimizer: str,
     valid: Collection[str],
     others: Mapping[str, Collection[str]],
-    *,
     in_group: bool,
-) -> None:
-    """Refuse ``key``, which is not in ``valid``.
+) -> str | None:
+    """What is wrong with ``key``, which is not in ``valid``.
 
     Hosts keep keys of their own in groups, so there only near-misses and the options of
     ``others`` are refused.
@@ -125,7 +123,7 @@ def refuse_unknown(
     if hint not in valid:
         hint = nearest(key, valid, cutoff=0.8) or _slip_of(key, valid)
     if in_group and not owners and not hint:
-        return
+        return None
     hint = hint or nearest(key, valid)
     message = f"{optimizer} has no option {key!r}."
     if owners:
@@ -134,7 +132,7 @@ def refuse_unknown(
         message += f" Did you mean {hint!r}?"
     elif not owners:
         message += f" Its options are {', '.join(sorted(valid))}."
-    raise OptionError(message)
+    return message
 
 
 def _slip_of(key: str, names: Collection[str]) -> str | None:

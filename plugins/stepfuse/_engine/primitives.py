@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import stacked
 from .graph import Shape, Value
+
+
+class Instruction(NamedTuple):
+    """``registers[result] = function(*registers[args], out=registers[out])``."""
+
+    function: Callable[..., Tensor]
+    args: tuple[int, ...]
+    out: int | None
+    result: int
+
+
+def execute(instructions: Iterable[Instruction], registers: list[Any]) -> None:
+    for function, args, out, result in instructions:
+        operands = [registers[arg] for arg in args]
+        if out is None:
+            registers[result] = function(*operands)
+        else:
+            registers[result] = function(*operands, out=registers[out])
 
 
 def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:

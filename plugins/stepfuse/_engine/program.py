@@ -6,28 +6,19 @@ needed, so a rule written as plain formulas runs like hand-written in-place code
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from .gating import unconditional
 from .graph import Value
-from .primitives import POINTWISE, allocating
+from .primitives import POINTWISE, Instruction, allocating
 from .rewriting import in_order, increment, operands, simplified
+from .slabs import Slabs
+from .stacked import chunk_elements
 from .trace import Trace
-
-
-class Instruction(NamedTuple):
-    """``registers[result] = function(*registers[args], out=registers[out])``."""
-
-    function: Callable[..., Tensor]
-    args: tuple[int, ...]
-    out: int | None
-    result: int
 
 
 @dataclass(frozen=True)
@@ -68,8 +59,10 @@ class Program:
         self._free: list[int] = []
 
         pairs, sums = unconditional(trace)
-        #: Whether the parameter's output is a change to add to it.
+        #: Whether the parameter's output is a change to add to it, and the number, if any, whose
+        #: negative that change is first multiplied by.
         self.increments = False
+        self.rate: str | None = None
         if not alone and trace.dtype == trace.wide:
             pairs = self._as_increment(pairs, [*sums.values()])
         count = len(pairs)
@@ -77,7 +70,8 @@ class Program:
         results, olds = roots[: count + len(sums)], roots[count + len(sums) :]
         stores = list(zip(olds, results[:count], strict=True))
         # Sums go first: most read old values, which the stores can then overwrite.
-        self._compile(in_order(results[count:] + results[:count] + olds), stores, results)
+        order = in_order(results[count:] + results[:count] + olds)
+        self._compile(order, stores, results)
         self.sums = {
             name: self._register[share] for name, share in zip(sums, results[count:], strict=True)
         }
@@ -86,11 +80,21 @@ class Program:
             for old, new in stores
             if not self._lies_in_place(old) or self._memory.get(new) != self._register[old]
         ]
+        self.slabs = None
+        oversized = device.type == "cpu" and trace.param.size > chunk_elements(device)
+        copies = any(out.old.size > 1 for out in self.outputs) or any(
+            source.scratch is not None for source in self.inputs
+        )
+        if oversized and not copies:
+            self.slabs = Slabs.of([value for value in order if value.args], self.instructions)
 
     def _as_increment(
         self, pairs: list[tuple[Value, Value]], sums: list[Value]
     ) -> list[tuple[Value, Value]]:
         """Where a rule only adds to the parameter, that need not be gathered."""
+        if self.trace.descent is not None:
+            self.increments, self.rate = True, self.trace.descent.detail
+            return [(o, operands(operands(n)[1])[0] if o.op == "param" else n) for o, n in pairs]
         changed = []
         for old, new in pairs:
             change = increment(new, old) if old.op == "param" else None

@@ -60,6 +60,7 @@ class Trace:
         self.states: dict[StateKey, StateSpec] = {}
         self.stores: list[Store] = []
         self.sums: dict[str, Value] = {}
+        self.descent: Value | None = None  # the rate, if the rule calls `descend`
         self.param = Value("param", (), self.shape)
         self.grad = Value("grad", (), self.shape)
         self.healthy: Value | None = None
@@ -99,9 +100,9 @@ class Trace:
         self.states[key] = StateSpec(shape, saved_shape, dtype, start, stochastic)
         return Value("state", (), shape, key)
 
-    def vector_state(self, key: str, dtype: torch.dtype, size: int, start: Start = 0.0) -> Value:
-        shape = flat(len(self.shape), size)
-        return self.state(key, dtype, shape, saved_shape=(size,), start=start)
+    def vector_state(self, key: str, dtype: torch.dtype, like: Value, start: Start = 0.0) -> Value:
+        """State of the shape of ``like``, saved as a vector."""
+        return self.state(key, dtype, like.shape, saved_shape=(like.size,), start=start)
 
     def scalar_state(self, key: str, start: float = 0.0) -> Value:
         return self.state(key, self.wide, flat(len(self.shape), 1), saved_shape=(), start=start)
@@ -115,6 +116,15 @@ class Trace:
         """Make ``new`` the next value of the parameter or state ``old``, and return it."""
         self.stores.append(Store(old, new, self._condition(when)))
         return new
+
+    def descend(self, direction: Value, rate: Value) -> None:
+        """Store ``param - rate * direction``, which saves a pass if that is all the rule does.
+
+        ``rate`` is a host number that the group shares, and ``direction`` is 0 for a tensor that
+        the guard skips.
+        """
+        self.descent = rate
+        self.stores.append(Store(self.param, self.param - pointwise("mul", direction, rate), None))
 
     def add_to(self, name: str, share: Value, when: Value | None = None) -> None:
         """Contribute to a sum over the group's tensors, known when the step closes."""

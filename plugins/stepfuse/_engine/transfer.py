@@ -39,8 +39,8 @@ class Stack:
     def scatter(self, tensors: list[Tensor]) -> None:
         torch._foreach_copy_(tensors, self._unbound())
 
-    def add_to(self, tensors: list[Tensor]) -> None:
-        torch._foreach_add_(tensors, self._unbound())
+    def add_to(self, tensors: list[Tensor], scale: float) -> None:
+        torch._foreach_add_(tensors, self._unbound(), alpha=scale)
 
     def _unbound(self) -> list[Tensor]:
         self._rows = self._rows or list(self._rows_of.unbind())

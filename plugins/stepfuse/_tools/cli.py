@@ -26,6 +26,9 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="show versions, the backend and the paths fairseq needs")
 
+    check = commands.add_parser("check", help="check the optimizer settings in a Kohya config")
+    check.add_argument("config", type=Path, help="a TOML file for --config_file")
+
     show = commands.add_parser("demo", help="train in fairseq, then fine-tune a LoRA in backward")
     show.add_argument(
         "--corpus", type=Path, help="UTF-8 text to train on (default: Python's own documentation)"
@@ -44,6 +47,10 @@ def main() -> None:
             (fairseq_setup.undo if args.undo else fairseq_setup.install)()
         elif args.command == "doctor":
             doctor.report()
+        elif args.command == "check":
+            from kohya_hooks._check import check
+
+            sys.exit(check(args.config))
         else:
             demo.run(args.corpus, args.optimizer, args.updates, args.lora_steps, args.out)
     except (UserError, OSError) as error:

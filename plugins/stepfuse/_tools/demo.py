@@ -25,6 +25,7 @@ class Recipe(NamedTuple):
 
 RECIPES = {
     "prodigy_schedulefree": Recipe("--lr 1", partial(stepfuse.ProdigyPlusScheduleFree, d0=1e-5)),
+    "prodigy": Recipe("--lr 1", stepfuse.Prodigy),
     "stepfuse_nag": Recipe(
         "--lr 0.3 --momentum 0.9 --clip-norm 0.5", partial(stepfuse.NAG, lr=0.03, momentum=0.9)
     ),

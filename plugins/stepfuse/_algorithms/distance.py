@@ -1,0 +1,34 @@
+"""The distance that a tensor has travelled from its start, which drives Prodigy's estimate."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.graph import Value
+from .._engine.trace import Trace
+
+
+def note_zero_starts(params: list[Tensor], state: Mapping[Tensor, dict[str, Any]]) -> None:
+    """A tensor that starts at zero, like half of a LoRA, needs no copy of its start."""
+    for device in {param.device for param in params if not param.is_meta}:
+        here = [param for param in params if param.device == device]
+        nonzero = torch.stack([param.any() for param in here]).tolist()
+        for param, has_values in zip(here, nonzero, strict=True):
+            state[param]["zero_start"] = not has_values
+
+
+def back_to_start(t: Trace, w: Value, stride: int, dtype: torch.dtype, zero_start: bool) -> Value:
+    """The start less ``w``, at every ``stride``-th element."""
+    here = w.every(stride)
+    if zero_start:
+        return 0 - here
+    return t.vector_state("p0", dtype, here, partial(_sample, stride=stride)) - here
+
+
+def _sample(params: Tensor, stride: int) -> Tensor:
+    return params.reshape(len(params), -1)[:, ::stride]

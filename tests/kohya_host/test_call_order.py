@@ -1,0 +1,192 @@
+"""Our classes under real accelerate, in Kohya's call order."""
+
+import logging
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import cases
+import kohya_hooks
+from cases import assert_same
+from forking import run_ranks, two_ranks
+from loop import SETTINGS, settings, train
+
+each_name = pytest.mark.parametrize("name", SETTINGS)
+each_kind_of_script = pytest.mark.parametrize(
+    ("script", "calls_eval"), [("train_network.py", True), ("sdxl_train.py", False)]
+)
+FUSED = "fused_back_pass=True"
+PRODIGY = "ProdigyPlusScheduleFree"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"gradient_accumulation_steps": 3, "module_dropout": 0.5},
+        {"gradient_checkpointing": True, "mixed_precision": "bf16", "full_bf16": True},
+    ],
+    ids=["plain", "accumulation-dropout", "checkpointing-bf16"],
+)
+@each_name
+def test_learns_and_fused_saves_the_same_bits(name, changes):
+    plain = train(settings(name, max_train_steps=24, **changes))
+    fused = train(settings(name, FUSED, max_train_steps=24, **changes))
+    assert sum(plain.losses[-4:]) < 0.95 * sum(plain.losses[:4])
+    assert min(plain.held) > 0 == max(fused.held)
+    assert_same(fused.saved, plain.saved)
+
+
+@pytest.mark.parametrize(
+    ("changes", "advice"),
+    [
+        ({"max_grad_norm": 0.01}, "Set max_grad_norm=0"),
+        ({"mixed_precision": "fp16"}, "Set mixed_precision=bf16"),
+        ({"deepspeed": True}, "Turn deepspeed off"),
+        ({"fused_optimizer_groups": 2}, "Drop fused_optimizer_groups"),
+        ({"network_args": ["ggpo_sigma=0.03"]}, "Drop ggpo_*"),
+    ],
+)
+def test_where_fusing_would_change_the_result_it_falls_back_and_says_so(changes, advice, caplog):
+    fused = train(settings("NAG", FUSED, **changes))
+    assert [advice in message for message in caplog.messages] == [True]
+    assert_same(fused.final, train(settings("NAG", **changes)).final)
+    assert min(fused.held) > 0
+
+
+def _on_two_ranks(folder, changes):
+    import os
+
+    for name in SETTINGS:
+        for fused in (False, True):
+            run = train(settings(name, f"fused_back_pass={fused}", **changes))
+            torch.save((run.final, run.held), folder / f"{name}-{fused}-{os.environ['RANK']}.pt")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"gradient_accumulation_steps": 2, "module_dropout": 0.5}, {"network_module": None}],
+    ids=["lora", "full-model"],
+)
+def test_two_ranks(changes, tmp_path):
+    for outcome in run_ranks(_on_two_ranks, tmp_path, changes, environments=two_ranks()):
+        assert outcome.code == 0, outcome.output
+        assert ("Set num_processes=1" in outcome.output) == ("network_module" in changes)
+    for name in SETTINGS:
+        want, _ = torch.load(tmp_path / f"{name}-False-0.pt")
+        for rank in range(2):
+            got, held = torch.load(tmp_path / f"{name}-True-{rank}.pt")
+            assert_same(got, want)
+            assert (max(held) > 0) == ("network_module" in changes)
+        assert not torch.equal(want[-1], train(settings(name, **changes)).final[-1])
+
+
+@each_kind_of_script
+def test_every_save_holds_the_average_and_other_steps_move_nothing(script, calls_eval):
+    run = train(settings(save_every_n_steps=3, sample_every_n_steps=5), script, calls_eval)
+    assert list(run.saved) == [3, 4, 6, 8, 9, 10]
+    for step, saved in run.saved.items():
+        y, z = (each[-1] for each in run.points[step])
+        assert (saved[-1] - (y - 0.1 * z) / 0.9).norm() < 1e-3 * (saved[-1] - y).norm()
+    assert run.shown == ([3, 5, 6, 9, 10] if calls_eval else [3, 4, 5, 6, 8, 9, 10])
+
+
+@pytest.mark.parametrize("calls_eval", [True, False])
+def test_an_unknown_script_switches_on_every_step_and_loses_no_bits(calls_eval):
+    args = settings(mixed_precision="bf16", full_bf16=True)
+    run = train(args, "a_fork.py", calls_eval)
+    assert run.shown == list(range(1, 11))
+    assert_same(run.final, train(args).final)
+
+
+def test_the_spare_copy_exists_only_in_eval_mode():
+    optimizer = train(settings()).optimizer
+    assert {state["y"].device.type for state in optimizer.state.values()} == {"cpu"}
+    optimizer.train()
+    assert not any("y" in state for state in optimizer.state.values())
+
+
+def test_scale_weight_norms_holds_in_the_saved_weights():
+    def largest(run):
+        _, *factors = run.final
+        return max((up @ down).norm() for down, up in zip(factors[:6], factors[6:], strict=True))
+
+    free, limited = (
+        train(settings(max_train_steps=40, scale_weight_norms=limit)) for limit in (None, 0.05)
+    )
+    assert largest(free) > 0.2
+    assert largest(limited) == pytest.approx(0.05, rel=1e-4)
+    # If d ran away, one factor of each pair would grow and the other shrink to nothing.
+    assert 1 / 3 < limited.final[1].norm() / limited.final[7].norm() < 3
+    assert_same(train(settings(max_train_steps=40, scale_weight_norms=1e3)).final, free.final)
+
+
+@each_kind_of_script
+@each_name
+def test_save_state_and_resume(name, script, calls_eval, tmp_path):
+    common = {"mixed_precision": "bf16", "full_bf16": True}
+    whole = train(settings(name, FUSED, save_state=tmp_path, **common), script, calls_eval)
+    resumed = train(settings(name, FUSED, resume=tmp_path, **common), script, calls_eval)
+    assert len(resumed.losses) == 6
+    assert_same(resumed.final, whole.final)
+
+
+@each_name
+def test_weights_may_be_swapped_out_between_steps(name):
+    rate, _ = SETTINGS[name]
+    results = []
+    for swapped in (False, True):
+        params = cases.parameters()
+        optimizer = getattr(kohya_hooks, name)(params, lr=rate, fused_back_pass=True)
+        for step in range(3):
+            for index, param in enumerate(params):
+                param.backward(cases.gradient(param, index, step))
+            optimizer.step()
+            for param in params if swapped else ():
+                old, param.data = param.data, param.data.clone()
+                old.fill_(torch.nan)
+        results.append(params)
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("name", [PRODIGY, "Prodigy", "DAdaptAdan"])
+def test_each_groups_applied_rate_reaches_tensorboard(name, tmp_path):
+    run = train(settings(name, logging_dir=str(tmp_path)), "sdxl_train.py", calls_eval=False)
+    events = EventAccumulator(str(tmp_path / "run")).Reload()
+    for at, group in enumerate(run.optimizer.param_groups):
+        logged = events.Scalars(f"lr/d*lr/group{at}")
+        assert [event.step for event in logged] == list(range(1, 11))
+        assert logged[-1].value == pytest.approx(float(group["d"]) * (1 + at))
+
+
+def test_one_summary_and_no_warning_for_a_sound_run(caplog):
+    with caplog.at_level(logging.INFO, "stepfuse"):
+        train(settings("NAG", FUSED, lr_scheduler="cosine"))
+    assert [line.strip() for line in "\n".join(caplog.messages).splitlines()] == [
+        "stepfuse NAG",
+        "step: fused into backward",
+        "clipping: none",
+        "scheduler: cosine",
+        "group rates: 0.3, 0.6",
+        "state: 0.01 MB",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("args", "warning"),
+    [
+        (settings(learning_rate=1e-4), "a rate of 0.0001 or 0.0002 multiplies it"),
+        (settings(lr_scheduler="cosine"), "Kohya ignores lr_scheduler=cosine"),
+        (settings("Adafactor", optimizer_args=[]), "learning_rate and lr_scheduler are ignored"),
+        (settings("NAG", optimizer_args=[]), "add momentum=0.9"),
+    ],
+)
+def test_a_doubtful_setting_draws_one_warning(args, warning, caplog):
+    train(args)
+    assert [warning in message for message in caplog.messages] == [True]
+
+
+def test_it_says_so_when_there_is_no_trainer(caplog):
+    kohya_hooks.Kron(cases.parameters())
+    assert "could not find the trainer's settings" in caplog.text

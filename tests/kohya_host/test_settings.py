@@ -1,0 +1,172 @@
+"""Settings as people type them: in the constructor, the launcher and `stepfuse check`."""
+
+import json
+import subprocess
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+
+import cases
+import kohya_hooks
+import published
+from kohya_hooks import _arguments, _launcher
+from kohya_hooks._check import check, tomllib
+from loop import settings, train
+
+PUBLISHED = Path(__file__).parents[3] / "shared" / "settings.json"
+CONFIGS = sorted(Path(str(files("stepfuse.configs")), "kohya").glob("*.toml"))
+TYPES = {"adafactor": "Adafactor", "SGDNesterov": "NAG", "DAdaptation": "DAdaptAdan"}
+REFUSED = {
+    "k13": r"(?s)'scale_parameter'. It belongs to Adafactor.*noise_pred",
+    "k25": "'decouple'. It belongs to Prodigy",
+}
+
+
+def published_entries():
+    if not PUBLISHED.exists():
+        pytest.skip(f"no {PUBLISHED}")
+    for entry in json.loads(PUBLISHED.read_text(encoding="utf-8"))["kohya"]:
+        name = entry["optimizer_type"].split(".")[-1]
+        yield {**entry, "optimizer_type": f"kohya_hooks.{TYPES.get(name, name)}"}
+
+
+@pytest.mark.filterwarnings("ignore:use_speed")
+def test_published_settings_train_or_are_refused_by_name():
+    trained = 0
+    for entry in published_entries():
+        args = settings(**{"optimizer_args": [], **entry, "max_train_steps": 4})
+        args.learning_rate = float(args.learning_rate)
+        args.gradient_accumulation_steps = int(args.gradient_accumulation_steps)
+        if entry["id"] in REFUSED:
+            with pytest.raises(ValueError, match=REFUSED[entry["id"]]):
+                train(args)
+            continue
+        if args.fused_backward_pass or entry["id"] == "k12":  # Kohya would refuse these first
+            _launcher.prepare(args)
+        assert train(args).final[-1].any(), entry["id"]
+        trained += 1
+    assert trained > 25
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant", "kohya_reads_it"),
+    [
+        (
+            ["weight_decay = 0.01", "betas=.9,.99"],
+            {"weight_decay": 0.01, "betas": (0.9, 0.99)},
+            True,
+        ),
+        (
+            ["weight_decay=0.5,", "betas=0.9,0.99,"],
+            {"weight_decay": 0.5, "betas": (0.9, 0.99)},
+            True,
+        ),
+        (["betas=(0.9,", "0.99)", "d0=1"], {"betas": (0.9, 0.99), "d0": 1}, False),
+        (["betas=0.9,", "0.99"], {"betas": (0.9, 0.99)}, False),
+        (["decouple=true", "eps=none"], {"decouple": True, "eps": None}, False),
+        (["memory_save_mode=one_diag"], {"memory_save_mode": "one_diag"}, False),
+        (
+            ["d0=1e-5, d_coef=2 growth_rate=inf"],
+            {"d0": 1e-5, "d_coef": 2, "growth_rate": 1e999},
+            False,
+        ),
+        ("d0=1e-5", {"d0": 1e-5}, False),
+    ],
+)
+def test_optimizer_args_are_mended(typed, meant, kohya_reads_it):
+    options, repairs = _arguments.parse(typed)
+    assert options == meant
+    assert (repairs == []) == kohya_reads_it
+    assert _arguments.parse([_arguments.written(*item) for item in meant.items()]) == (meant, [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        (["d_coef=1", "d_coef=2"], "given twice"),
+        (["decouple"], "not of the form key=value"),
+        (["d_coef=1", "decouple"], "as the value of d_coef"),
+        (["betas=(0.9,"], "as the value of betas"),
+    ],
+)
+def test_ambiguous_optimizer_args_are_refused(typed, message):
+    with pytest.raises(ValueError, match=message):
+        _arguments.parse(typed)
+
+
+def test_the_constructor_mends_what_gets_through_kohyas_parser():
+    options = {"weight_decay ": (0.5,), "betas": ((0.9, 0.99),), "fused_backward_pass": True}
+    params = cases.parameters()
+    optimizer = kohya_hooks.Prodigy([{"params": params, "lr": "0.5"}], lr="1", **options)
+    group = optimizer.param_groups[0]
+    assert (group["weight_decay"], group["betas"], group["lr"]) == (0.5, (0.9, 0.99), 0.5)
+    params[2].sum().backward()
+    assert params[2].grad is None
+
+
+def test_a_trainer_setting_among_the_optimizers_is_sent_back():
+    with pytest.raises(ValueError, match="max_grad_norm is a setting of Kohya's"):
+        train(settings("Kron", "max_grad_norm=0"))
+
+
+def test_adafactor_takes_relative_steps_by_default_as_kohyas_does():
+    ours, theirs = cases.parameters(), cases.parameters()
+    cases.run(kohya_hooks.Adafactor([{"params": ours, "lr": 1.0}], lr=1.0), ours, range(5))
+    cases.run(published.fairseq_adafactor(theirs), theirs, range(5))
+    for got, want, start in zip(ours, theirs, cases.parameters(), strict=True):
+        assert (got - want).norm() < 1e-4 * (want - start).norm()
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+def test_each_shipped_config_is_clean_and_trains_fused(path, capsys):
+    assert (check(path), capsys.readouterr().out) == (0, f"{path}: ok\n")
+    run = train(settings(**{**tomllib.loads(path.read_text()), "max_train_steps": 4}))
+    assert max(run.held) == 0
+    assert run.final[-1].any()
+
+
+PRODIGY = 'optimizer_type = "kohya_hooks.Prodigy"\nlearning_rate = 1\n'
+
+
+@pytest.mark.parametrize(
+    ("config", "status", "finding"),
+    [
+        (PRODIGY + 'optimizer_args = ["decouple=true"]', 1, "Write it as 'decouple=True'"),
+        (PRODIGY + 'optimizer_args = ["betas=(0.9,", "0.99)"]', 1, "'betas=(0.9,0.99)'"),
+        (PRODIGY + 'optimizer_args = ["relative_step=False"]', 1, "belongs to Adafactor"),
+        (PRODIGY + 'optimizer_args = ["lr=1"]', 1, "Set learning_rate"),
+        (PRODIGY + 'optimizer_args = ["fused_back_pass=True"]', 0, "Set max_grad_norm=0"),
+        (PRODIGY + "fused_backward_pass = true", 0, "needs the launcher"),
+        ("[optimizer]\n" + PRODIGY + "[network]\nunet_lr = 1e-4", 0, "a rate of 0.0001"),
+        ('optimizer_type = "kohya_hooks.prodigy"', 1, 'as "kohya_hooks.Prodigy"'),
+        ('optimizer_type = "SGDNesterov"', 0, 'as "kohya_hooks.NAG"'),
+        ('optimizer_type = "AdamW8bit"', 1, "none of stepfuse's"),
+        ("optimizer_type = kohya_hooks.Kron", 1, "line 1"),
+    ],
+)
+def test_check(config, status, finding, tmp_path, capsys):
+    (tmp_path / "config.toml").write_text(config)
+    assert check(tmp_path / "config.toml") == status
+    assert finding in capsys.readouterr().out
+
+
+def test_the_commands(tmp_path):
+    def python(*args):
+        return subprocess.run([sys.executable, "-m", *args], capture_output=True, text=True)
+
+    assert python("stepfuse", "check", CONFIGS[0]).stdout.endswith(": ok\n")
+    assert "not a script in an sd-scripts folder" in python("kohya_hooks", "missing.py").stderr
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library" / "train_util.py").write_text(
+        "def get_optimizer(args): print(vars(args))"
+    )
+    (tmp_path / "script.py").write_text(
+        "import argparse, sys\nfrom library import train_util\n"
+        "train_util.get_optimizer(argparse.Namespace(optimizer_type='kohya_hooks.Kron', "
+        "fused_backward_pass=True, optimizer_args=sys.argv[1:]))"
+    )
+    output = python("kohya_hooks", tmp_path / "script.py", "flatten=true").stdout
+    assert "'fused_backward_pass': False" in output
+    assert "['flatten=True', 'fused_back_pass=True']" in output
