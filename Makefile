@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test lint bench memory
 
 install: $(VENV)/dev.done
 
@@ -22,6 +22,9 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+memory: install
+	$(BIN)/python benchmarks/peak_memory.py $(ARGS)
 
 # --system-site-packages would miss a torch in an active virtual environment, so its folder is linked.
 $(VENV)/torch.done:

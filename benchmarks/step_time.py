@@ -13,10 +13,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import published
-import shape_sets
 import torch
 
+import published
+import shape_sets
 import stepfuse
 
 Make = Callable[[list[torch.nn.Parameter]], Any]
@@ -51,6 +51,7 @@ CASES = {
     ),
     "nag-fairseq": Case(partial(stepfuse.NAG, **_NAG), partial(published.nag, **_NAG)),
 }
+_GROWN = ("prodigy", "prodigy-classic", "kron-one_diag", "adan", "adafactor", "nag-foreach")
 
 
 def medians(steps: list[Callable[[], Any]], seconds: float, device: str) -> list[float]:
@@ -86,6 +87,13 @@ def yardsticks(name: str, seconds: float, device: str) -> str:
     return f"On {_size(sizes)}: fused AdamW {adamw:.1f} ms, one copy of the weights {copy:.1f} ms."
 
 
+def growth(name: str, case: Case, seconds: float, device: str) -> str:
+    sizes = shape_sets.shapes(name, case.most_elements / 10, case.largest)
+    steps = [case.ours(shape_sets.parameters(sizes * n, case.dtype, device)).step for n in (1, 10)]
+    once, tenfold = medians(steps, seconds, device)
+    return f"{tenfold / once:.1f}x"
+
+
 def _size(sizes: list[tuple[int, ...]]) -> str:
     return f"{len(sizes)} tensors, {sum(map(math.prod, sizes)) / 1e6:.0f} M"
 
@@ -109,6 +117,11 @@ def main() -> None:
             row = compare(name, CASES[label], args.seconds, args.device)
             print(f"| {label} | {row} |", flush=True)
         print("\n" + yardsticks(name, args.seconds, args.device), flush=True)
+        if name == "sd15_lora_r16":
+            each = (
+                f"{x} {growth(name, CASES[x], 2, args.device)}" for x in args.cases if x in _GROWN
+            )
+            print("Time at ten times the tensors: " + ", ".join(each), flush=True)
 
 
 if __name__ == "__main__":

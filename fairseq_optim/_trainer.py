@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 from typing import Any
 
+from fairseq import options
 from fairseq.distributed import utils as distributed_utils
-from fairseq.optim import FP16Optimizer
+from fairseq.optim import OPTIMIZER_REGISTRY, FP16Optimizer
 from fairseq.trainer import Trainer
 
 from ._adapter import Adapter
@@ -16,6 +18,18 @@ from ._sharding import Shards
 
 
 def patch() -> None:
+    # fairseq answers --help before it has added the chosen optimizer's flags.
+    @wrap(options, "parse_args_and_arch")
+    def _(original: Any, parser: Any, input_args: Any = None, *args: Any, **kwargs: Any) -> Any:
+        early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        early.add_argument("--optimizer")
+        early.add_argument("--help", "-h", action="store_true")
+        asked, _ = early.parse_known_args(input_args)
+        chosen = OPTIMIZER_REGISTRY.get(asked.optimizer, object)
+        if asked.help and issubclass(chosen, Adapter):
+            chosen.add_args(parser)
+        return original(parser, input_args, *args, **kwargs)
+
     # Some modes start processes and shard the model before there is a trainer.
     @wrap(distributed_utils, "call_main")
     def _(original: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -27,6 +26,9 @@ class InKohya(Optimizer):
         if "lr" in options:
             options["lr"] = _arguments.rate(options["lr"])
         self._refuse_trainer_settings(options)
+        if self._trainer.setting("blocks_to_swap") and not self._trainer.setting("network_module"):
+            # A block is swapped out as soon as its backward ends, so no update may wait.
+            options["bucket_size"] = 1
         super().__init__(params, *args, **options)
         self._check_fusing()
         _report.warn_of_settings(self, self._trainer)
@@ -36,13 +38,12 @@ class InKohya(Optimizer):
             param_group["lr"] = _arguments.rate(param_group["lr"])
         super().add_param_group(param_group)
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = super().step(closure)
+    def _end_step(self) -> None:
+        super()._end_step()
         if not self._started:
             self._started = True
             _report.summarise(self, self._trainer, self._obstacle)
             _report.add_rates_to_trackers(self, self._trainer)
-        return loss
 
     def _refuse_trainer_settings(self, options: dict[str, Any]) -> None:
         """Refuse Kohya's own settings among ours, and with them any other unknown key."""

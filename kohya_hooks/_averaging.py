@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -32,12 +32,11 @@ class Averaging(InKohya, stepfuse.ProdigyPlusScheduleFree):
                 self._rescale_average(partial(limit, *given, **named))
             )
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = super().step(closure)
+    def _end_step(self) -> None:
+        super()._end_step()
         self._just_stepped = True
         if "textual_inversion" in self._trainer.script:
             self._stepped_to = {param: param.detach().clone() for param in self._params()}
-        return loss
 
     def eval(self) -> None:
         """Switch to the average, except in the call after a step that nothing will read."""

@@ -43,8 +43,9 @@ class Trainer:
     def find(cls) -> Trainer:
         found, frame = cls(), inspect.currentframe()
         while frame is not None:
-            args, accelerator, network = _read(frame, "args", "accelerator", "network")
+            args = frame.f_locals.get("args")
             if hasattr(args, "optimizer_type") or hasattr(args, "max_grad_norm"):
+                accelerator, network = _read(frame, "accelerator", "network")
                 if accelerator is not None:
                     return cls(args, accelerator, network, frame)
                 found = found if found.args else cls(args)

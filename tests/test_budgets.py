@@ -3,14 +3,14 @@
 import weakref
 from functools import partial
 
-import published
 import pytest
-import shape_sets
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import cases
+import published
+import shape_sets
 import stepfuse
 from cases import each_dtype, each_optimizer, each_variant
 

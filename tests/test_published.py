@@ -1,12 +1,12 @@
 """Live comparisons with the published optimizers, on shapes and mixes that no trace has."""
 
-import published
 import pytest
 import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import cases
+import published
 import stepfuse
 
 shapes = st.lists(

@@ -2,6 +2,7 @@ import random
 from importlib.util import find_spec
 
 import pytest
+
 from commands import fairseq
 
 

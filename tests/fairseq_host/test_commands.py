@@ -8,8 +8,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from commands import MODEL, chosen, load
 
+from commands import MODEL, chosen, load
 from stepfuse._tools import fairseq_hook
 from stepfuse._tools.doctor import package_folder
 

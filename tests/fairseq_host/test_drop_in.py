@@ -4,13 +4,13 @@ import json
 import re
 from pathlib import Path
 
-import published
 import pytest
 import torch
-from commands import assert_same_model, live, load, train
 
 import cases
+import published
 import stepfuse
+from commands import assert_same_model, live, load, train
 
 SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 4"
 SETTINGS = Path(__file__).parents[3] / "shared" / "settings.json"

@@ -4,7 +4,8 @@ import inspect
 
 import pytest
 import torch
-from commands import RATES
+
+from commands import RATES, fairseq
 
 each_name = pytest.mark.parametrize("name", RATES)
 
@@ -60,6 +61,10 @@ def test_every_switch_has_help_and_turns_both_ways(name):
         assert getattr(parser.parse_args([f"--{flag}"]), field.name) is True
         off = [] if flag.startswith("no-") else [f"--no-{flag}"]
         assert getattr(parser.parse_args(off), field.name) is False
+
+
+def test_help_lists_the_chosen_optimizers_flags():
+    assert "--no-momentum-into-precond-update" in fairseq("train", "--optimizer kron --help")
 
 
 def test_values_reach_the_optimizer():

@@ -3,6 +3,7 @@
 from importlib.resources import files
 
 import pytest
+
 from commands import RATES, assert_same_model, fairseq, load, logged
 
 SMALL = {

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from commands import RATES, assert_same_model, chosen, fairseq, live, load, logged, train
 
 from cases import assert_same
+from commands import RATES, assert_same_model, chosen, fairseq, live, load, logged, train
 
 each_name = pytest.mark.parametrize("name", RATES)
 PRODIGY = chosen("prodigy_schedulefree")

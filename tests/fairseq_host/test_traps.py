@@ -1,8 +1,9 @@
 """What would otherwise go wrong without a word."""
 
 import pytest
-from commands import chosen, load, logged, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from commands import chosen, load, logged, train
 
 PRODIGY = chosen("prodigy_schedulefree")
 

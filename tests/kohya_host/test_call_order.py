@@ -150,6 +150,16 @@ def test_weights_may_be_swapped_out_between_steps(name):
     assert_same(*results)
 
 
+def test_with_block_swapping_no_update_waits_in_a_bucket():
+    args = settings("NAG", blocks_to_swap=2, network_module=None)  # found in this frame
+    params = cases.parameters([(400, 40), (3,)])
+    before = params[1].detach().clone()
+    optimizer = kohya_hooks.NAG(params, lr=args.learning_rate, fused_back_pass=True)
+    params[1].sum().backward()
+    assert not torch.equal(params[1], before)
+    optimizer.step()
+
+
 @pytest.mark.parametrize("name", [PRODIGY, "Prodigy", "DAdaptAdan"])
 def test_each_groups_applied_rate_reaches_tensorboard(name, tmp_path):
     run = train(settings(name, logging_dir=str(tmp_path)), "sdxl_train.py", calls_eval=False)

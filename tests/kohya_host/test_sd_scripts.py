@@ -206,7 +206,8 @@ def test_the_launcher_under_accelerate_launch(images, tmp_path):
 def test_checkpoints_samples_and_logs(script, images, tmp_path):
     flags = (
         "--max_train_steps 6 --save_every_n_steps 3 --save_every_n_epochs 1 "
-        f"--sample_every_n_steps 5 --sample_prompts {images}/prompts.txt --logging_dir {tmp_path}/logs "
+        f"--sample_every_n_steps 5 --sample_prompts {images}/prompts.txt "
+        f"--logging_dir {tmp_path}/logs "
     )
     inverts = "inversion" in script
     if inverts:

@@ -287,7 +287,9 @@ class Optimizer(CheckedOptimizer):
 
     @torch.no_grad()
     def _update(self, items: list[tuple[Slot, Tensor]]) -> None:
-        for slot, grad in items:
+        for at, (slot, grad) in enumerate(items):
+            if grad.device != slot.param.device:  # a host has offloaded the weight since backward
+                items[at] = slot, grad.to(slot.param.device)
             if grad.layout is not torch.strided:
                 raise RuntimeError(
                     f"Parameter {slot.index} has a sparse gradient, which {self._algorithm} "
