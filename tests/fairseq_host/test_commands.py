@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from commands import MODEL, chosen, load
-from stepfuse._tools import fairseq_hook
+from stepfuse._tools import fairseq_hook, fairseq_setup
 from stepfuse._tools.doctor import package_folder
 
 
@@ -72,6 +72,11 @@ def test_the_hook_is_harmless_once_stepfuse_is_gone(tmp_path):
     )
     result = python(code, "-S")  # without site-packages
     assert (result.stdout, result.stderr) == ("plain fairseq\n", "")
+
+
+def test_undo_spares_what_other_packages_need():
+    added = {"fairseq", "hydra-core", "omegaconf", "sympy", "mpmath"}
+    assert fairseq_setup._still_needed(added) == {"sympy", "mpmath"}  # torch's, and sympy's own
 
 
 def test_doctor():

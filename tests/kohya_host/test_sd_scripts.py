@@ -34,7 +34,7 @@ def images(tmp_path_factory):
     root = tmp_path_factory.mktemp("images")
     (root / "1_thing").mkdir()
     for at in range(4):
-        Image.effect_mandelbrot((64, 64), (-2, -1.5, at, 1.5), 20).convert("RGB").save(
+        Image.effect_mandelbrot((192, 192), (-2, -1.5, at, 1.5), 20).convert("RGB").save(
             root / "1_thing" / f"{at}.png"
         )
     (root / "prompts.txt").write_text("thing --w 64 --h 64 --s 1")
@@ -269,7 +269,8 @@ def test_save_state_and_resume(script, images, tmp_path):
 )
 def test_adafactor_gives_the_run_of_kohyas_own(options, images, tmp_path):
     for name in ("Adafactor", "kohya_hooks.Adafactor"):
-        flags = f"--optimizer_type {name} --learning_rate 0.01 {options}"
+        # At 64 pixels the middle block normalises pairs of numbers, which amplifies rounding.
+        flags = f"--resolution 192 --optimizer_type {name} --learning_rate 0.01 {options}"
         kohya("train_network.py", images, tmp_path / name, flags)
     want, got = (
         torch.cat([x.flatten() for key, x in saved(tmp_path / name).items() if "lora_up" in key])
@@ -295,7 +296,7 @@ def test_published_settings(images, tmp_path):
         )
         flags += " --fused_backward_pass" * entry.get("fused_backward_pass", False)
         flags += (
-            f" --max_train_steps 2 --optimizer_args {shlex.join(entry.get('optimizer_args', []))}"
+            f" --max_train_steps 6 --optimizer_args {shlex.join(entry.get('optimizer_args', []))}"
         )
         launcher = "--fused_backward_pass" in flags or entry["id"] == "k12"
         folder, fails = tmp_path / entry["id"], entry["id"] in REFUSED

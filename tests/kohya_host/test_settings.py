@@ -36,7 +36,7 @@ def published_entries():
 def test_published_settings_train_or_are_refused_by_name():
     trained = 0
     for entry in published_entries():
-        args = settings(**{"optimizer_args": [], **entry, "max_train_steps": 4})
+        args = settings(**{"optimizer_args": [], **entry, "max_train_steps": 6})
         args.learning_rate = float(args.learning_rate)
         args.gradient_accumulation_steps = int(args.gradient_accumulation_steps)
         if entry["id"] in REFUSED:

@@ -13,6 +13,7 @@ sys.path.insert(0, os.environ["SD_SCRIPTS"])
 import diffusers  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
+from accelerate import Accelerator  # noqa: E402
 from library import (  # noqa: E402
     flux_models,
     flux_utils,
@@ -99,7 +100,19 @@ def _flux_autoencoder(*_, **__):
     return flux_models.AutoEncoder(sizes)
 
 
+def _ddp_unless_frozen(original):
+    """accelerate leaves a frozen model unwrapped on GPUs, but not on CPUs."""
+
+    def prepare_model(accelerator, model, *args, **kwargs):
+        if accelerator.num_processes > 1 and not any(p.requires_grad for p in model.parameters()):
+            return model
+        return original(accelerator, model, *args, **kwargs)
+
+    return prepare_model
+
+
 def install():
+    Accelerator.prepare_model = _ddp_unless_frozen(Accelerator.prepare_model)
     strategy_base.TokenizeStrategy._load_tokenizer = _tokenizer
     train_util._load_target_model = _sd15
     sdxl_train_util._load_target_model = _sdxl

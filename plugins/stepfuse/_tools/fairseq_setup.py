@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -79,7 +80,10 @@ def install() -> None:
 
 def undo() -> None:
     record = _record()
-    if added := [name for name, old in record.items() if old is None and version(name)]:
+    ours = {name for name, old in record.items() if old is None and version(name)}
+    if kept := _still_needed(ours):
+        print("Kept, as other packages now need them: " + ", ".join(sorted(kept)))
+    if added := ours - kept:
         _pip("uninstall", "--yes", *added)
         print("Uninstalled " + ", ".join(sorted(added)))
     if replaced := [f"{name}=={old}" for name, old in record.items() if old is not None]:
@@ -91,6 +95,27 @@ def undo() -> None:
         print(f"Removed {path}")
     if not files:
         print("Nothing to undo in this environment.")
+
+
+def _still_needed(names: set[str]) -> set[str]:
+    """Those of ``names`` that some other package requires, directly or not."""
+
+    def plain(requirement: str) -> str:
+        return re.sub(r"[-_.]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+    kept: set[str] = set()
+    while True:
+        required = {
+            plain(requirement)
+            for dist in metadata.distributions()
+            if dist.name not in names - kept
+            for requirement in dist.requires or ()
+            if "extra ==" not in requirement
+        }
+        needed = {name for name in names if plain(name) in required}
+        if needed == kept:
+            return kept
+        kept = needed
 
 
 def _record() -> dict[str, str | None]:
