@@ -49,6 +49,9 @@ class TorchDriver:
     def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
         # Bookkeeping comes first, all together: between batches the cache is cold.
         for block, members in list(self._by_block(tasks)):
+            if members[0].grad.device != block.device:  # the weights were offloaded after backward
+                for task in members:
+                    task.grad = task.grad.to(block.device)
             variants: dict[Any, list[Task]] = defaultdict(list)
             for task in members:
                 variants[task.variant].append(task)

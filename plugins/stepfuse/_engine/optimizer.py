@@ -237,7 +237,7 @@ class Optimizer(CheckedOptimizer):
         for index, (group, param) in enumerate(places):
             slot = old.get(id(param))
             if slot is None or (slot.index, slot.group) != (index, group):
-                slot = Slot(param, index, group)
+                slot = Slot(param, index, group, empty=param.numel() == 0)
             self._slots.setdefault(id(param), slot)
 
     def _slot_of(self, param: Tensor) -> Slot:
@@ -287,15 +287,13 @@ class Optimizer(CheckedOptimizer):
 
     @torch.no_grad()
     def _update(self, items: list[tuple[Slot, Tensor]]) -> None:
-        for at, (slot, grad) in enumerate(items):
-            if grad.device != slot.param.device:  # a host has offloaded the weight since backward
-                items[at] = slot, grad.to(slot.param.device)
+        for slot, grad in items:
             if grad.layout is not torch.strided:
                 raise RuntimeError(
                     f"Parameter {slot.index} has a sparse gradient, which {self._algorithm} "
                     "cannot use. Build its embedding with sparse=False."
                 )
-        items = [item for item in items if item[1].numel()]
+        items = [item for item in items if not item[0].empty]
         states = [self.state[slot.param] for slot, _ in items]
         if not all(states):
             self._meet([s.param for (s, _), state in zip(items, states, strict=True) if not state])

@@ -27,6 +27,7 @@ class Slot:
     param: Tensor
     index: int
     group: int
+    empty: bool
     block: Block | None = None
     row: int = 0
 
