@@ -107,13 +107,15 @@ def test_the_spare_copy_exists_only_in_eval_mode():
     assert not any("y" in state for state in optimizer.state.values())
 
 
-def test_scale_weight_norms_holds_in_the_saved_weights():
+@each_kind_of_script
+def test_scale_weight_norms_holds_in_the_saved_weights(script, calls_eval):
     def largest(run):
         _, *factors = run.final
         return max((up @ down).norm() for down, up in zip(factors[:6], factors[6:], strict=True))
 
     free, limited = (
-        train(settings(max_train_steps=40, scale_weight_norms=limit)) for limit in (None, 0.05)
+        train(settings(max_train_steps=40, scale_weight_norms=limit), script, calls_eval)
+        for limit in (None, 0.05)
     )
     assert largest(free) > 0.2
     assert largest(limited) == pytest.approx(0.05, rel=1e-4)

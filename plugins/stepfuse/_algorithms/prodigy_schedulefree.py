@@ -172,11 +172,12 @@ class ProdigyPlusScheduleFree(Optimizer):
 
     def _rescale_average(self, rescale: Callable[[], T]) -> T:
         """Run a function that rescales whole tensors on the average, and have y and z follow."""
-        if not all(
-            group["train_mode"] and group["use_schedulefree"] for group in self.param_groups
-        ):
-            return rescale()
-        return schedule_free.rescale_average(self.param_groups, self.state, rescale)
+        training = all(group["train_mode"] for group in self.param_groups)
+        self.train()
+        result = schedule_free.rescale_average(self.param_groups, self.state, rescale)
+        if not training:
+            self.eval()
+        return result
 
     def _settle(self, defaults: Group) -> None:
         prodigy_schedulefree_options.settle(defaults)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from pydoc_data.topics import topics
 
 from .errors import UserError
 
@@ -14,6 +13,8 @@ _PASSAGE = 100  # words
 
 def read(corpus: Path | None) -> str:
     if corpus is None:
+        from pydoc_data.topics import topics
+
         # Topics quote each other whole, which would leak into the held-out passages.
         paragraphs = (paragraph for text in topics.values() for paragraph in text.split("\n\n"))
         return "\n".join(dict.fromkeys(paragraphs))
