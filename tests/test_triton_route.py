@@ -15,7 +15,7 @@ from stepfuse import NAG, Adafactor
 from stepfuse._engine.trace import Trace
 from triton_driver import Kernel
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", minversion="3.6")
 
 SHAPES = [(40, 20), (18, 100), (70, 33), (17, 17)]
 RULES = {
