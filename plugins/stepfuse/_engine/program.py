@@ -39,6 +39,12 @@ class Output:
     scratch: int | None
 
 
+def _direction(descended: Value) -> Value:
+    """``direction``, from ``param - direction * rate``."""
+    _, product = operands(descended)
+    return operands(product)[0]
+
+
 class Program:
     """A rule for one shape, dtype and set of flags.
 
@@ -94,7 +100,7 @@ class Program:
         """Where a rule only adds to the parameter, that need not be gathered."""
         if self.trace.descent is not None:
             self.increments, self.rate = True, self.trace.descent.detail
-            return [(o, operands(operands(n)[1])[0] if o.op == "param" else n) for o, n in pairs]
+            return [(old, _direction(new) if old.op == "param" else new) for old, new in pairs]
         changed = []
         for old, new in pairs:
             change = increment(new, old) if old.op == "param" else None
