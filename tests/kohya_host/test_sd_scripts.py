@@ -29,12 +29,15 @@ each_name = pytest.mark.parametrize("name", SETTINGS)
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
+    return drawn(tmp_path_factory.mktemp("images"), 64)
+
+
+def drawn(root, size):
     from PIL import Image
 
-    root = tmp_path_factory.mktemp("images")
-    (root / "1_thing").mkdir()
+    (root / "1_thing").mkdir(parents=True)
     for at in range(4):
-        Image.effect_mandelbrot((192, 192), (-2, -1.5, at, 1.5), 20).convert("RGB").save(
+        Image.effect_mandelbrot((size, size), (-2, -1.5, at, 1.5), 20).convert("RGB").save(
             root / "1_thing" / f"{at}.png"
         )
     (root / "prompts.txt").write_text("thing --w 64 --h 64 --s 1")
@@ -267,7 +270,8 @@ def test_save_state_and_resume(script, images, tmp_path):
     "options",
     ["", "--optimizer_args relative_step=False", "--optimizer_args warmup_init=True beta1=0.9"],
 )
-def test_adafactor_gives_the_run_of_kohyas_own(options, images, tmp_path):
+def test_adafactor_gives_the_run_of_kohyas_own(options, tmp_path):
+    images = drawn(tmp_path / "images", 192)
     for name in ("Adafactor", "kohya_hooks.Adafactor"):
         # At 64 pixels the middle block normalises pairs of numbers, which amplifies rounding.
         flags = f"--resolution 192 --optimizer_type {name} --learning_rate 0.01 {options}"
