@@ -18,7 +18,6 @@ class InKohya(Optimizer):
     _trainer = Trainer()
     _obstacle: str | None = None
     _ranks: int | None = None
-    _started = False
 
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         self._trainer = Trainer.find()
@@ -40,8 +39,7 @@ class InKohya(Optimizer):
 
     def _end_step(self) -> None:
         super()._end_step()
-        if not self._started:
-            self._started = True
+        if self._steps == 1:
             _report.summarise(self, self._trainer, self._obstacle)
             _report.add_rates_to_trackers(self, self._trainer)
 
