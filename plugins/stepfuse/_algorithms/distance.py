@@ -27,8 +27,8 @@ def back_to_start(t: Trace, w: Value, stride: int, dtype: torch.dtype, zero_star
     here = w.every(stride)
     if zero_start:
         return 0 - here
-    return t.vector_state("p0", dtype, here, partial(_sample, stride=stride)) - here
+    return t.sampled_state("p0", dtype, stride, partial(_sample, stride=stride)) - here
 
 
 def _sample(params: Tensor, stride: int) -> Tensor:
-    return params.reshape(len(params), -1)[:, ::stride]
+    return params if stride == 1 else params.reshape(len(params), -1)[:, ::stride]

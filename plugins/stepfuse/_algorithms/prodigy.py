@@ -157,7 +157,7 @@ class Prodigy(Optimizer):
         g = t.grad + k.decay * p if k.decays and not k.decoupled else t.grad
 
         sample = g.every(k.stride)
-        s = t.vector_state("s", t.state_dtype, sample)
+        s = t.sampled_state("s", t.state_dtype, k.stride)
         t.add_to("a", (back_to_start(t, p, k.stride, t.state_dtype, k.zero_start) * sample).sum())
         t.add_to("b", t.store(s, k.beta3 * s + k.gamma * sample).abs().sum())
 

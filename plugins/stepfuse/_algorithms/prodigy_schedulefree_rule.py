@@ -150,7 +150,7 @@ def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | 
 
     if k.speed:
         g, q = g.sign(), q.sign()
-    s = t.vector_state("s", dtype, g)
+    s = t.sampled_state("s", dtype, _STRIDE)
     # The published d depends on these extra roundings; half-precision weights drown them out.
     coarse = dtype if t.dtype == t.wide else t.wide
     s = t.store(s, ((k.beta3 * s).rounded(coarse) + k.gamma * g).rounded(coarse), moves)

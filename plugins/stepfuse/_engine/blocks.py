@@ -80,13 +80,13 @@ class Block:
         for view, entry in zip(views, entries, strict=True):
             if entry is None:
                 continue
-            if entry.shape != view.shape:
+            if entry.shape not in (view.shape, (view.numel(),)):  # some state is saved flat
                 raise ValueError(
                     f"The state {key!r} of a parameter of shape {self.shape} has shape "
                     f"{tuple(entry.shape)}, not {spec.saved_shape}. It was made for another model "
                     "or with other options: restore those, or start with a fresh optimizer."
                 )
-            view.copy_(entry)
+            view.copy_(entry.reshape(view.shape))
         for state, view in zip(self._states, views, strict=True):
             _write(state, key, view)
         self.stacks[key] = stack.view(len(self), *spec.shape)

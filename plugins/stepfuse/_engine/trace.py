@@ -32,7 +32,10 @@ class StateSpec:
     saved_shape: Shape
     dtype: torch.dtype
     start: Start
-    stochastic: bool
+    stochastic: bool = False
+    # Shapes cannot tell these from the rest: on small tensors they coincide.
+    stride: int = 1  # above 1 for state of a sample, as `Value.every` takes it
+    scalar: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,16 +103,22 @@ class Trace:
         self.states[key] = StateSpec(shape, saved_shape, dtype, start, stochastic)
         return Value("state", (), shape, key)
 
-    def vector_state(self, key: str, dtype: torch.dtype, like: Value, start: Start = 0.0) -> Value:
-        """State of the shape of ``like``, saved as a vector."""
-        return self.state(key, dtype, like.shape, saved_shape=(like.size,), start=start)
+    def sampled_state(self, key: str, dtype: torch.dtype, stride: int, start: Start = 0.0) -> Value:
+        """State for every ``stride``-th element: a vector, unless that is all of them."""
+        if stride == 1:
+            return self.state(key, dtype, start=start)
+        sample = self.param.every(stride)
+        self.states[key] = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride)
+        return Value("state", (), sample.shape, key)
 
     def scalar_state(self, key: str, start: float = 0.0) -> Value:
-        return self.state(key, self.wide, flat(len(self.shape), 1), saved_shape=(), start=start)
+        shape = flat(len(self.shape), 1)
+        self.states[key] = StateSpec(shape, (), self.wide, start, scalar=True)
+        return Value("state", (), shape, key)
 
     def buffer(self, key: StateKey, dtype: torch.dtype, shape: Shape, start: Start) -> Value:
         """Declare state for a `call`, which gets it as stored and changes it in place."""
-        self.states[key] = StateSpec(shape, shape, dtype, start, stochastic=False)
+        self.states[key] = StateSpec(shape, shape, dtype, start)
         return Value("buffer", (), shape, key)
 
     def store(self, old: Value, new: Value, when: Value | None = None) -> Value:
