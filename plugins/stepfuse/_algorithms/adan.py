@@ -6,7 +6,6 @@ import logging
 import math
 from typing import Any
 
-import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -14,9 +13,9 @@ from .._engine import options
 from .._engine.base import Group
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.options import OptionError
+from .._engine.scalars import scalar, total, where
 from .._engine.tasks import Coefficients
 from .._engine.trace import Trace
-from .._engine.transfer import double
 
 logger = logging.getLogger("stepfuse")
 
@@ -66,6 +65,7 @@ class DAdaptAdan(Optimizer):
         "growth_rate": options.number("a number, 1 or more", lambda x: x >= 1),
     }
     _shared = ("log_every", "d0", "growth_rate")
+    _sum_names = ("G", "S", "L")
 
     supports_flat_params = True
     supports_memory_efficient_fp16 = False
@@ -114,7 +114,7 @@ class DAdaptAdan(Optimizer):
 
     def _coefficients(self, group: Group, phase: None) -> Coefficients:
         beta1, beta2, beta3 = group["betas"]
-        h = double(group["d"], self._device) * group["lr"]
+        h = scalar(group["d"]) * group["lr"]
         decay = h * group["weight_decay"]
         return Coefficients(
             {"decays": group["weight_decay"] != 0, "no_prox": group["no_prox"]},
@@ -127,7 +127,7 @@ class DAdaptAdan(Optimizer):
                 "mix3": 1 - beta3,
                 "eps": group["eps"],
                 "now": group["k"] + 1,
-                "idle": double(group["idle"], self._device),
+                "idle": scalar(group["idle"]),
             },
         )
 
@@ -162,18 +162,19 @@ class DAdaptAdan(Optimizer):
 
     def _close(self, totals: Totals) -> None:
         groups, first = self.param_groups, self.param_groups[0]
-        d, r, idle = (double(first[key], self._device) for key in ("d", "gsq_weighted", "idle"))
+        d, r, idle = (scalar(first[key]) for key in ("d", "gsq_weighted", "idle"))
         beta3, k = first["betas"][2], first["k"]
-        G = sum((d * group["lr"]) ** 2 * x for group, x in zip(groups, totals("G"), strict=True))
-        S, L = (torch.stack(totals(name)).sum() for name in ("S", "L"))
+        rates = [d * group["lr"] for group in groups]
+        G = total([h * h * x for h, x in zip(rates, totals["G"], strict=True)])
+        S, L = total(totals["S"]), total(totals["L"])
 
         # L is 0 while the rate or the gradients have been zero from the start.
         active = L > 0
-        r = torch.where(active, beta3 * r + (1 - beta3) * G, r)
+        r = where(active, beta3 * r + (1 - beta3) * G, r)
         if any(group["lr"] > 0 for group in groups):
-            estimate = torch.minimum((S / (1 - beta3) - r) / L, d * first["growth_rate"])
-            d = torch.where(active, torch.fmax(d, estimate), d)
-        idle = idle + (~active & (idle == k))
+            estimate = ((S / (1 - beta3) - r) / L).at_most(d * first["growth_rate"])
+            d = where(active, d.at_least(estimate), d)
+        idle = where(active | (idle < k), idle, idle + 1)
         for group in groups:
             group.update(d=d, gsq_weighted=r, idle=idle, k=k + 1)
         if first["log_every"] and k % first["log_every"] == 0:

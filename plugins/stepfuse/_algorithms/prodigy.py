@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -14,9 +13,9 @@ from .._engine import options
 from .._engine.base import Group
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.options import OptionError
+from .._engine.scalars import Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace
-from .._engine.transfer import double
 from .distance import back_to_start, note_zero_starts
 
 _RUNNING = ("d", "d_peak", "d_numerator", "k")
@@ -46,6 +45,7 @@ class Prodigy(Optimizer):
         **common: See `Optimizer`.
 
     Example:
+        >>> import torch
         >>> p = torch.ones(2, requires_grad=True)
         >>> optimizer = Prodigy([p])
         >>> for _ in range(200):
@@ -73,6 +73,7 @@ class Prodigy(Optimizer):
         "slice_p": options.integer(1),
     }
     _shared = ("beta3", "d0", "d_coef", "growth_rate")
+    _sum_names = ("a", "b")
 
     supports_flat_params = True
     supports_memory_efficient_fp16 = False
@@ -126,7 +127,7 @@ class Prodigy(Optimizer):
 
     def _coefficients(self, group: Group, phase: bool) -> Coefficients:
         beta1, beta2 = group["betas"]
-        d, h = double(group["d"], self._device), self._step_size(group)
+        d, h = scalar(group["d"]), self._step_size(group)
         return Coefficients(
             {
                 "moves": group["lr"] > 0,
@@ -172,18 +173,18 @@ class Prodigy(Optimizer):
 
     def _close(self, totals: Totals) -> None:
         groups, first = self.param_groups, self.param_groups[0]
-        now = {key: double(first[key], self._device) for key in _RUNNING}
+        now = {key: scalar(first[key]) for key in _RUNNING}
         d = now["d"]
-        a = sum(self._step_size(group) * x for group, x in zip(groups, totals("a"), strict=True))
-        b = torch.stack(totals("b")).sum()
+        a = total([self._step_size(each) * x for each, x in zip(groups, totals["a"], strict=True)])
+        b = total(totals["b"])
 
         numerator = self._memory() * now["d_numerator"] + d / first["d0"] * a
         estimate = first["d_coef"] * numerator / b
-        peak = torch.fmax(now["d_peak"], estimate)
-        d = torch.minimum(peak, torch.where(d == first["d0"], peak, d) * first["growth_rate"])
+        peak = now["d_peak"].at_least(estimate)
+        d = peak.at_most(where(d.equals(first["d0"]), peak, d) * first["growth_rate"])
         # b is 0 until there has been a gradient and a rate, and such steps do not count.
         after = zip(_RUNNING, (d, peak, numerator, now["k"] + 1), strict=True)
-        result = {key: torch.where(b > 0, value, now[key]) for key, value in after}
+        result = {key: where(b > 0, value, now[key]) for key, value in after}
         for group in groups:
             group.update(result)
 
@@ -191,9 +192,9 @@ class Prodigy(Optimizer):
         first = self.param_groups[0]
         return first["betas"][1] ** 0.5 if first["beta3"] is None else first["beta3"]
 
-    def _step_size(self, group: Group) -> Tensor:
-        h = double(group["d"], self._device) * group["lr"]
+    def _step_size(self, group: Group) -> Scalar:
+        h = scalar(group["d"]) * group["lr"]
         if group["use_bias_correction"]:
-            (beta1, beta2), step = group["betas"], double(group["k"], self._device) + 1
+            (beta1, beta2), step = group["betas"], scalar(group["k"]) + 1
             h = h * (1 - beta2**step).sqrt() / (1 - beta1**step)
         return h

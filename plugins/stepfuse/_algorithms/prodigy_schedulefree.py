@@ -14,8 +14,8 @@ from typing_extensions import Unpack
 from .._engine import options
 from .._engine.base import Group
 from .._engine.optimizer import EngineOptions, Optimizer, Totals
+from .._engine.scalars import Number, Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
-from .._engine.transfer import double
 from . import prodigy_schedulefree_estimate as estimate
 from . import prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
 from .distance import note_zero_starts
@@ -80,6 +80,7 @@ class ProdigyPlusScheduleFree(Optimizer):
     _algorithm = "ProdigyPlusScheduleFree"
     _checks = prodigy_schedulefree_options.CHECKS
     _shared = ("behaviour", "split_groups", "split_groups_mean")
+    _sum_names = ("a", "b", "moved")
     _rule = staticmethod(prodigy_schedulefree_rule.update)
 
     #: Where the training weights wait during evaluation. None is beside the parameters.
@@ -209,8 +210,8 @@ class ProdigyPlusScheduleFree(Optimizer):
         beta1, beta2 = group["betas"]
         if group["use_bias_correction"]:
             beta2 = 1 - (1 - beta2) / (1 - beta2**k)
-        d, h = double(group["d"], self._device), self._step_size(group)
-        numbers: dict[str, float | Tensor] = {
+        d, h = scalar(group["d"]), self._step_size(group)
+        numbers: dict[str, Number] = {
             "d": d,
             "h": h,
             "eps": group["eps"] or 0.0,
@@ -222,10 +223,10 @@ class ProdigyPlusScheduleFree(Optimizer):
             "speed_mix": k**-0.75,
         }
         if legacy:
-            warming = (d <= group["d0"]) & (not group["use_speed"])
-            tau = torch.where(warming, 50.0, 1.0)
-            past = (double(group["d_prev"], self._device) / d) ** 2
-            numbers.update(v_keep=beta2 * past, v_mix=1 - beta2, v_scale=1.0, v_unscale=1.0)
+            tau = 1.0 if group["use_speed"] else where(d <= group["d0"], 50.0, 1.0)
+            shrink = scalar(group["d_prev"]) / d
+            numbers.update(v_keep=beta2 * (shrink * shrink), v_mix=1 - beta2)
+            numbers.update(v_scale=1.0, v_unscale=1.0)
             numbers.update(tau=tau, atan_scale=tau)
         else:
             numbers.update(v_keep=beta2, v_mix=(1 - beta2) * d * d, v_scale=d * d, v_unscale=1 / d)
@@ -248,37 +249,35 @@ class ProdigyPlusScheduleFree(Optimizer):
             flags[name] = group[f"use_{name}"]
         return Coefficients(flags, numbers)
 
-    def _step_size(self, group: Group) -> Tensor:
-        groups, d = self.param_groups, double(group["d"], self._device)
+    def _step_size(self, group: Group) -> Scalar:
+        groups, d = self.param_groups, scalar(group["d"])
         averaged = group["split_groups"] and group["split_groups_mean"] and len(groups) > 1
         if averaged and groups[0]["k"] > 1:
-            each = torch.stack([double(other["d"], self._device) for other in groups])
-            d = 1 / each.reciprocal().mean()
+            d = len(groups) / total([1 / scalar(other["d"]) for other in groups])
         warm_up = _rectifier(group["betas"][1], group["k"]) if group["use_bias_correction"] else 1
         return d * float(group["lr"] * warm_up)
 
-    def _averaging(self, group: Group, h: Tensor) -> dict[str, Tensor]:
-        return schedule_free.averaging(group, h, double(group["weight_sum"], self._device))
+    def _averaging(self, group: Group, h: Scalar) -> dict[str, Scalar]:
+        return schedule_free.averaging(group, h, scalar(group["weight_sum"]))
 
     def _close(self, totals: Totals) -> None:
         groups = self.param_groups
-        for group, moved in zip(groups, totals("moved"), strict=True):
+        for group, moved in zip(groups, totals["moved"], strict=True):
             group["effective_lr"] = group["lr"]
             if group["use_schedulefree"]:
                 average = self._averaging(group, self._step_size(group))
-                before = double(group["weight_sum"], self._device)
-                group["weight_sum"] = torch.where(moved > 0, average["weight_sum"], before)
+                group["weight_sum"] = where(moved > 0, average["weight_sum"], group["weight_sum"])
                 group["effective_lr"] = group["lr"] * average["xi"]
 
         a = [
-            estimate.weight(group, double(group["d"], self._device)) * total
-            for group, total in zip(groups, totals("a"), strict=True)
+            estimate.weight(group, scalar(group["d"])) * share
+            for group, share in zip(groups, totals["a"], strict=True)
         ]
-        b = totals("b")
+        b = totals["b"]
         if groups[0]["split_groups"]:
             results = [estimate.advance(*each) for each in zip(groups, a, b, strict=True)]
         else:
-            shared = estimate.advance(groups[0], torch.stack(a).sum(), torch.stack(b).sum())
+            shared = estimate.advance(groups[0], total(a), total(b))
             results = [shared] * len(groups)
         for group, result in zip(groups, results, strict=True):
             if estimate.is_frozen(group):

@@ -1,16 +1,13 @@
 """Prodigy + Schedule-Free's estimate of d, made once per step from sums over the tensors.
 
 ``a`` correlates gradients with the distance travelled, and ``b`` is the size of the averaged
-gradient. Everything is a 0-d tensor, so branches on values are selects.
+gradient.
 """
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
-
 from .._engine.base import Group
-from .._engine.transfer import double
+from .._engine.scalars import Scalar, scalar, where
 
 RUNNING = ("d", "d_prev", "d_numerator", "max_d_numerator", "d_denom")
 
@@ -26,16 +23,16 @@ def memory(group: Group) -> float:
     return float(group["betas"][1] ** 0.5 if group["beta3"] is None else group["beta3"])
 
 
-def weight(group: Group, d: Tensor) -> Tensor:
+def weight(group: Group, d: Scalar) -> Scalar:
     """gamma, the weight of this step in the statistics."""
     if group["behaviour"] == "1.9":
         return d.sqrt() * group["d0"] if group["use_speed"] else d.sqrt()
     return d * d / float(group["d0"] ** 0.5)
 
 
-def advance(group: Group, a: Tensor, b: Tensor) -> dict[str, Tensor]:
+def advance(group: Group, a: Scalar, b: Scalar) -> dict[str, Scalar]:
     """The next values of `RUNNING`."""
-    now = {key: double(group[key], a.device) for key in RUNNING}
+    now = {key: scalar(group[key]) for key in RUNNING}
     d, before = now["d"], now["d_numerator"]
     if is_frozen(group):
         return {**now, "d_prev": d}
@@ -44,28 +41,28 @@ def advance(group: Group, a: Tensor, b: Tensor) -> dict[str, Tensor]:
     coefficient = group["d_coef"]
 
     if group["behaviour"] == "1.9":
-        shrunk = torch.where(grown, torch.minimum(decayed, a), decayed)
-        numerator = torch.where(a >= 0, decayed + a, shrunk)
-        estimate = torch.atan2(coefficient * numerator, b)
+        shrunk = where(grown, decayed.at_most(a), decayed)
+        numerator = where(a >= 0, decayed + a, shrunk)
+        estimate = (coefficient * numerator / b).atan()
         if group["use_speed"]:
-            estimate = torch.minimum(estimate, d**0.975)
+            estimate = estimate.at_most(d**0.975)
         usable = b > 0  # else a step without gradients would send d to pi / 2
     else:
-        numerator = torch.where(grown | (a > 0), decayed + a, decayed)
+        numerator = where(grown | (a > 0), decayed + a, decayed)
         if group["use_speed"]:
-            estimate = d * (numerator / before).sqrt().clamp_max(_LIMIT) * coefficient**0.125
+            estimate = d * (numerator / before).sqrt().at_most(_LIMIT) * coefficient**0.125
             usable = (numerator >= now["max_d_numerator"]) & (numerator > 0) & (before > 0)
         else:
             estimate = coefficient * numerator / b
             if group["d_limiter"]:
                 # A d_coef below 1 stays out of the cap, or d could never grow.
-                estimate = torch.minimum(estimate, d * (_LIMIT * max(1.0, coefficient)))
+                estimate = estimate.at_most(d * (_LIMIT * max(1.0, coefficient)))
             usable = b > 0
 
     return {
-        "d": torch.where(usable, torch.fmax(d, estimate), d),
+        "d": where(usable, d.at_least(estimate), d),
         "d_prev": d,
         "d_numerator": numerator,
-        "max_d_numerator": torch.maximum(now["max_d_numerator"], numerator),
+        "max_d_numerator": now["max_d_numerator"].at_least(numerator),
         "d_denom": b,
     }

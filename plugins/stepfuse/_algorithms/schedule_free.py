@@ -17,6 +17,7 @@ from torch import Tensor
 from .._engine.base import Group
 from .._engine.driver import chunks
 from .._engine.graph import Value
+from .._engine.scalars import Scalar, where
 from .._engine.trace import Trace, working_dtype
 from .cautious import cautious
 
@@ -24,13 +25,13 @@ T = TypeVar("T")
 State = Mapping[Tensor, dict[str, Any]]
 
 
-def averaging(group: Group, h: Tensor, weight_sum: Tensor) -> dict[str, Tensor]:
+def averaging(group: Group, h: Scalar, weight_sum: Scalar) -> dict[str, Scalar]:
     """The step's averaging weight c, and xi, the share of z's step that y takes."""
     beta1 = group["betas"][0]
     weight_sum = weight_sum + h * h
-    c = torch.where(weight_sum > 0, h * h / weight_sum, 0.0)
+    c = where(weight_sum > 0, h * h / weight_sum, 0.0)
     if group["schedulefree_c"] > 0:
-        c = (c * ((1 - beta1) * group["schedulefree_c"])).clamp_max(1.0)
+        c = (c * ((1 - beta1) * group["schedulefree_c"])).at_most(1.0)
     return {"c": c, "xi": 1 - beta1 * (1 - c), "weight_sum": weight_sum}
 
 

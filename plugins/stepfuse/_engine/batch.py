@@ -96,12 +96,10 @@ def _numbers(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
     if all(task.coefficients is first for task in tasks):
         return numbers
     numbers = dict(numbers)
-    for name, value in first.numbers.items():
-        # Device values belong to the group, so only host numbers can differ.
-        if not isinstance(value, Tensor):
-            column = [float(task.coefficients.numbers[name]) for task in tasks]
-            if len(set(column)) > 1:
-                numbers[name] = upload(column, trace.wide, device).view(-1, *[1] * len(trace.shape))
+    for name in first.on_host():  # device values belong to the group, so only these can differ
+        column = [float(task.coefficients.numbers[name]) for task in tasks]
+        if len(set(column)) > 1:
+            numbers[name] = upload(column, trace.wide, device).view(-1, *[1] * len(trace.shape))
     return numbers
 
 

@@ -6,22 +6,23 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from . import scalars
 from .base import CheckedOptimizer, Group
 from .driver import TorchDriver
 from .hooks import Bucket, Hooks, default_bucket_size
+from .scalars import Scalar
 from .sums import Sums
 from .tasks import Coefficients, Slot, Task, Variant
 from .trace import Trace
-from .transfer import double
 
-# Gives each group's total of a sum that the rule adds to.
-Totals: TypeAlias = Callable[[str], list[Tensor]]
+# Each group's total of each sum that the rule adds to.
+Totals: TypeAlias = Mapping[str, list[Scalar]]
 
 _REPORT_EVERY = 100
 
@@ -56,6 +57,8 @@ class Optimizer(CheckedOptimizer):
     that do nothing here.
     """
 
+    #: The sums that the rule may add to.
+    _sum_names: ClassVar[tuple[str, ...]] = ()
     #: For a host that has each rank update its own tensors: sums a vector over ranks, in place.
     _reduce_across_ranks: Callable[[Tensor], object] | None = None
 
@@ -78,7 +81,7 @@ class Optimizer(CheckedOptimizer):
         self._taken: dict[Slot, weakref.ref[Tensor]] = {}
         self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
         self._rates: dict[int, Any] = {}
-        self._sums = Sums()
+        self._sums = Sums(("nonfinite", *self._sum_names))
         self._bucket = Bucket()
         self._bucket_size: int | None = None
 
@@ -103,7 +106,10 @@ class Optimizer(CheckedOptimizer):
         raise NotImplementedError
 
     def _close(self, totals: Totals) -> None:
-        """Advance the groups' running values, once every tensor has been updated."""
+        """Advance the groups' running values, once every tensor has been updated.
+
+        Any `Scalar` that this leaves in a group is then evaluated to a 0-d tensor.
+        """
 
     def _check_ready(self) -> None:
         """Raise if no tensor may be updated now."""
@@ -326,18 +332,23 @@ class Optimizer(CheckedOptimizer):
                 stacklevel=2,
             )
         sizes = [len(group["params"]) for group in self.param_groups]
-
-        def totals(name: str) -> list[Tensor]:
-            return self._sums.by_group(name, sizes, self._device, self._reduce_across_ranks)
-
+        totals = self._sums.by_group(sizes, self._device, self._reduce_across_ranks)
         self._close(totals)
-        for group, count in zip(self.param_groups, totals("nonfinite"), strict=True):
-            group["nonfinite"] = count + double(group["nonfinite"], count.device)
+        for group, count in zip(self.param_groups, totals["nonfinite"], strict=True):
+            group["nonfinite"] = count + group["nonfinite"]
+            self._evaluate(group)
         self._driver.end_step()
         self._open_step()
         self._steps += 1
         if self._steps % _REPORT_EVERY == 0:
             self._report_nonfinite()
+
+    def _evaluate(self, group: Group) -> None:
+        pending = {key: x for key, x in group.items() if isinstance(x, Scalar)}
+        values = scalars.evaluate(scalars.record([*pending.values()]), self._device)
+        for (key, formula), value in zip(pending.items(), values, strict=True):
+            formula.become(value)
+            group[key] = value
 
     def _report_nonfinite(self) -> None:
         if self._device.type == "meta":

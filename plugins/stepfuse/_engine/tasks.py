@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
-from . import randomness
+from . import randomness, scalars
+from .scalars import Number
 from .trace import Trace
 from .transfer import upload
 
@@ -37,16 +38,21 @@ class Coefficients:
     """What a rule is told on one step. It may branch on ``flags``, never on ``numbers``."""
 
     flags: Mapping[str, Any]
-    numbers: Mapping[str, float | Tensor]
+    numbers: Mapping[str, Number]
     _placed: dict[Any, dict[str, Tensor]] = field(default_factory=dict, init=False)
+
+    def on_host(self) -> dict[str, float]:
+        return {name: x for name, x in self.numbers.items() if isinstance(x, int | float)}
 
     def placed(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
         """The numbers as 0-d tensors."""
         if (dtype, device) not in self._placed:
-            items = self.numbers.items()
-            host = {"one": 1.0} | {name: x for name, x in items if not isinstance(x, Tensor)}
+            host = {"one": 1.0} | self.on_host()
             placed = dict(zip(host, upload([*host.values()], dtype, device).unbind(), strict=True))
-            placed |= {name: x.to(device, dtype) for name, x in items if isinstance(x, Tensor)}
+            rest = {name: scalars.scalar(x) for name, x in self.numbers.items() if name not in host}
+            if rest:
+                values = scalars.evaluate(scalars.record([*rest.values()]), device)
+                placed |= dict(zip(rest, torch.stack(values).to(dtype).unbind(), strict=True))
             self._placed[dtype, device] = placed
         return self._placed[dtype, device]
 

@@ -13,12 +13,9 @@ def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -
     return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
 
 
-def double(value: float | Tensor, device: torch.device) -> Tensor:
-    """A group's scalar as a 0-d double on ``device`` (a float on Apple GPUs, which have none)."""
-    dtype = torch.float32 if device.type == "mps" else torch.float64
-    if isinstance(value, Tensor):
-        return value.to(device, dtype)
-    return torch.full((), value, dtype=dtype, device=device)
+def double_dtype(device: torch.device) -> torch.dtype:
+    """Apple GPUs have no doubles."""
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 class Stack:
