@@ -25,7 +25,7 @@ class CommonConfig(FairseqDataclass):
     decay_biases_and_norms: bool = _option(True, "also decay tensors with fewer than two axes")
     stochastic_rounding: bool = _option(True, "round bfloat16 weights stochastically")
     skip_nonfinite: bool = _option(True, "skip a tensor whose gradient is NaN or infinite")
-    backend: str = _option("auto", "what runs the step: auto or torch")
+    backend: str = _option("auto", "what runs the step: auto, torch or triton")
 
 
 @dataclass

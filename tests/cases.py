@@ -62,8 +62,9 @@ def noise(shape, *key):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def parameters(shapes=SMALL, dtype=torch.float32):
-    return [torch.nn.Parameter((0.1 * noise(s, i)).to(dtype)) for i, s in enumerate(shapes)]
+def parameters(shapes=SMALL, dtype=torch.float32, device="cpu"):
+    starts = (0.1 * noise(shape, index) for index, shape in enumerate(shapes))
+    return [torch.nn.Parameter(start.to(device, dtype)) for start in starts]
 
 
 def in_two_groups(params):
@@ -73,7 +74,7 @@ def in_two_groups(params):
 def gradient(param, index, step):
     """A noisy pull towards a fixed target."""
     target = noise(param.shape, index, -3) + 0.3 * noise(param.shape, index, step)
-    return (param.detach().float() - target).to(param.dtype)
+    return (param.detach().float() - target.to(param.device)).to(param.dtype)
 
 
 def run(optimizer, params, steps):

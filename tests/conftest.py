@@ -1,11 +1,27 @@
 import os
 
+import numpy
 import pytest
 import torch
 from hypothesis import settings
 
+import interpreter
+
+interpreter.select()
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _interpreter(request):
+    if request.node.get_closest_marker("kernels"):
+        pytest.importorskip("triton")
+        interpreter.hasten()
+        with numpy.errstate(all="ignore"):  # masked lanes divide 0 by 0
+            yield
+    else:
+        yield
 
 
 @pytest.fixture

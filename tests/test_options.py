@@ -62,7 +62,7 @@ def test_refused_in_the_constructor_and_in_a_group(cls, options, message):
         (Prodigy, {"fused_backward_pass": True}, "Did you mean 'fused_back_pass'"),
         (Kron, {"zzz": 1}, "Its options are"),
         (Kron, {"backend": "cuda"}, "one of 'auto'"),
-        (Kron, {"backend": "triton"}, "no Triton kernels"),
+        (Kron, {"backend": "tritron"}, "did you mean triton"),
     ],
 )
 def test_refused_in_the_constructor(cls, options, message):

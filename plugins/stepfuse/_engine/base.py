@@ -59,11 +59,6 @@ class CheckedOptimizer(torch.optim.Optimizer):
         }
         defaults = self._checked(given, in_group=False)
         self._execution = {name: defaults.pop(name) for name in _EXECUTION}
-        if self._execution["backend"] == "triton":
-            raise OptionError(
-                "backend='triton' is not available: this release has no Triton kernels. "
-                "Use backend='auto' or 'torch', which also run on GPUs."
-            )
         self._settle(defaults)
         super().__init__(params, defaults)
 

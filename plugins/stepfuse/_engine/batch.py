@@ -27,7 +27,7 @@ def run_batch(
     tasks: list[Task],
     state: dict[StateKey, Tensor],
     workspace: Workspace,
-    supply: Supply,
+    supply: Supply | None,
 ) -> dict[str, Tensor]:
     """Update ``tasks`` and their stacked ``state``; return each tensor's share of each sum."""
     trace = program.trace
@@ -47,6 +47,7 @@ def run_batch(
         if op == "number":
             loaded = numbers[name]
         elif op == "supplied":
+            assert supply is not None
             loaded = supply(name, tasks).view(-1, *trace.shape).to(trace.wide)
         elif op == "buffer":
             loaded = state[name]

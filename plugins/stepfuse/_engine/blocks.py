@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from operator import attrgetter, is_, itemgetter
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +13,20 @@ from torch import Tensor
 from .tasks import Task
 from .trace import StateKey, StateSpec, Trace
 from .transfer import upload
+
+T = TypeVar("T")
+
+_KIND = attrgetter("slot.param.shape", "slot.param.dtype", "slot.param.device")
+
+
+def _picked(items: list[T], rows: list[int] | None) -> list[T]:
+    return items if rows is None else [items[row] for row in rows]
+
+
+def _entries(states: list[dict[str, Any]], key: StateKey) -> Iterator[Tensor]:
+    if isinstance(key, str):
+        return map(itemgetter(key), states)
+    return (state[key[0]][key[1]] for state in states)
 
 
 def read(state: dict[str, Any], key: StateKey) -> Tensor | None:
@@ -47,19 +63,20 @@ class Block:
 
     def holds(self, tasks: list[Task]) -> bool:
         """False once a host has moved or cast a parameter, or some of its state has gone."""
-        dtype, device, states = self.dtype, self.device, self._states
-        for task in tasks:
-            param = task.slot.param
-            if param.dtype != dtype or param.device != device:
-                return False
-            if task.state is not states[task.slot.row]:
-                return False
-        for key, addresses in self._addresses.items():
-            for task in tasks:
-                entry = read(task.state, key)
-                if entry is None or entry.data_ptr() != addresses[task.slot.row]:
-                    return False
-        return True
+        # On a GPU this is much of a LoRA's step, so the loops are left to `map`.
+        kind, states = (self.shape, self.dtype, self.device), [task.state for task in tasks]
+        if not all(map(kind.__eq__, map(_KIND, tasks))):
+            return False
+        rows = None if len(tasks) == len(self) else [task.slot.row for task in tasks]
+        if not all(map(is_, states, _picked(self._states, rows))):
+            return False
+        try:
+            return all(
+                list(map(Tensor.data_ptr, _entries(states, key))) == _picked(addresses, rows)
+                for key, addresses in self._addresses.items()
+            )
+        except LookupError:
+            return False
 
     def provide(self, trace: Trace) -> None:
         """Make the state that ``trace`` declares."""

@@ -41,52 +41,59 @@ def trace_rule(task: Task, shape: Shape, dtype: torch.dtype) -> Trace:
     return trace
 
 
+def batches(tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:
+    """Tasks that share a block, a variant and their gradients' dtype, in order of row."""
+    # Bookkeeping comes first, all together: between batches the cache is cold.
+    for block, members in list(_by_block(tasks)):
+        alike: dict[Any, list[Task]] = defaultdict(list)
+        device = block.device
+        for task in members:
+            if task.grad.device != device:  # the weights were offloaded after backward
+                task.grad = task.grad.to(device)
+            alike[task.variant, task.grad.dtype].append(task)
+        for same in alike.values():
+            yield block, same
+
+
+def _by_block(tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:
+    """Tasks without a sound block get a new one."""
+    known: dict[Block | None, list[Task]] = defaultdict(list)
+    for task in sorted(tasks, key=_INDEX):
+        known[task.slot.block].append(task)
+    homeless: dict[Any, list[Task]] = defaultdict(list)
+    for block, members in known.items():
+        if block is not None and block.holds(members):
+            yield block, members
+            continue
+        for task in members:
+            param = task.slot.param
+            homeless[task.variant, param.shape, param.dtype, param.device].append(task)
+    known.clear()  # lets each old block go as soon as its rows have moved
+    for (_, shape, _, device), members in homeless.items():
+        members.sort(key=_INDEX)
+        for chunk in chunks(members, shape.numel(), device):
+            yield Block(chunk), chunk
+
+
 class TorchDriver:
     def __init__(self) -> None:
         self._programs: dict[Any, Program] = {}
         self._workspace = Workspace()
 
-    def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
-        # Bookkeeping comes first, all together: between batches the cache is cold.
-        for block, members in list(self._by_block(tasks)):
-            if members[0].grad.device != block.device:  # the weights were offloaded after backward
-                for task in members:
-                    task.grad = task.grad.to(block.device)
-            variants: dict[Any, list[Task]] = defaultdict(list)
-            for task in members:
-                variants[task.variant].append(task)
-            for same in variants.values():
-                program = self._program(same[0], block)
-                block.provide(program.trace)
-                # Scattered rows are copied, and state can be much larger than its parameter.
-                size = largest_state(program.trace)
-                for batch in [same] if adjacent(same) else chunks(same, size, block.device):
-                    rows = Rows(block, batch, program.trace)
-                    shares = run_batch(program, batch, rows.stacks, self._workspace, supply)
-                    rows.write_back()
-                    sums.record([task.slot.index for task in batch], shares)
+    def run(self, block: Block, tasks: list[Task], sums: Sums, supply: Supply | None) -> None:
+        """Update one of the `batches`."""
+        program = self._program(tasks[0], block)
+        block.provide(program.trace)
+        # Scattered rows are copied, and state can be much larger than its parameter.
+        size = largest_state(program.trace)
+        for batch in [tasks] if adjacent(tasks) else chunks(tasks, size, block.device):
+            rows = Rows(block, batch, program.trace)
+            shares = run_batch(program, batch, rows.stacks, self._workspace, supply)
+            rows.write_back()
+            sums.record([task.slot.index for task in batch], shares)
 
     def end_step(self) -> None:
         self._workspace.trim()
-
-    def _by_block(self, tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:
-        """Tasks in order of row. Those without a sound block get a new one."""
-        known: dict[Block | None, list[Task]] = defaultdict(list)
-        for task in sorted(tasks, key=_INDEX):
-            known[task.slot.block].append(task)
-        homeless: dict[Any, list[Task]] = defaultdict(list)
-        for block, members in known.items():
-            if block is not None and block.holds(members):
-                yield block, members
-                continue
-            for task in members:
-                param = task.slot.param
-                homeless[task.variant, param.shape, param.dtype, param.device].append(task)
-        known.clear()  # lets each old block go as soon as its rows have moved
-        for (_, shape, _, device), members in homeless.items():
-            members.sort(key=_INDEX)
-            for chunk in chunks(members, shape.numel(), device):
-                yield Block(chunk), chunk
 
     def _program(self, task: Task, block: Block) -> Program:
         alone = 2 * math.prod(block.shape) > chunk_elements(block.device)

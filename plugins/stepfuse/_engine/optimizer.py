@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from . import scalars
+from .backend import Backend, require_triton
 from .base import CheckedOptimizer, Group
-from .driver import TorchDriver
 from .hooks import Bucket, Hooks, default_bucket_size
 from .scalars import Scalar
 from .sums import Sums
@@ -51,7 +51,7 @@ class Optimizer(CheckedOptimizer):
         fused_back_pass: Update during backward and free the gradients. Default False.
         bucket_size: Gradient elements that the hooks collect before updating. Default: a
             sixteenth of the parameters, and 2**24 at most.
-        backend: "auto" (default) or "torch".
+        backend: "triton" for its kernels, "torch", or "auto" (default): Triton where it works.
 
     An algorithm supplies `_coefficients` and `_rule`, and any of the other methods below
     that do nothing here.
@@ -63,11 +63,14 @@ class Optimizer(CheckedOptimizer):
     _reduce_across_ranks: Callable[[Tensor], object] | None = None
 
     def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
-        self._reset()
+        self._reset(given.get("backend", "auto"))
         super().__init__(params, given)
+        if self._execution["backend"] == "triton":
+            # Hosts move the weights to the GPU later, so it is the GPU that must be ready.
+            require_triton(torch.device("cuda") if torch.cuda.is_available() else self._device)
 
-    def _reset(self) -> None:
-        self._driver = TorchDriver()
+    def _reset(self, backend: str) -> None:
+        self._backend = Backend(backend)
         self._variants: dict[Hashable, Variant] = {}
         self._slots: dict[int, Slot] = {}
         self._layout: list[list[int]] = []
@@ -213,7 +216,7 @@ class Optimizer(CheckedOptimizer):
         # torch calls this from load_state_dict too, where the hooks must stay.
         super().__setstate__(state)
         if "_execution" in state:
-            self._reset()
+            self._reset(self._execution["backend"])
             self._hook(self._params())
         self._slots, self._layout = {}, []
         self._open_step()
@@ -309,9 +312,10 @@ class Optimizer(CheckedOptimizer):
             key = (slot.group, phase(groups[slot.group], slot, state))
             variant, coefficients = plans.get(key) or self._plan(*key)
             tasks.append(Task(slot, grad, state, variant, coefficients))
+        self._sums.rows = sum(map(len, self._layout))
         # A hook may run under autocast, which would lower the precision of matrix products.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            self._driver.run(tasks, self._sums, self._supply)
+            self._backend.run(tasks, self._sums, self._supply)
 
     def _plan(self, index: int, phase: Hashable) -> tuple[Variant, Coefficients]:
         group = self.param_groups[index]
@@ -337,7 +341,7 @@ class Optimizer(CheckedOptimizer):
         for group, count in zip(self.param_groups, totals["nonfinite"], strict=True):
             group["nonfinite"] = count + group["nonfinite"]
             self._evaluate(group)
-        self._driver.end_step()
+        self._backend.end_step()
         self._open_step()
         self._steps += 1
         if self._steps % _REPORT_EVERY == 0:
@@ -345,7 +349,7 @@ class Optimizer(CheckedOptimizer):
 
     def _evaluate(self, group: Group) -> None:
         pending = {key: x for key, x in group.items() if isinstance(x, Scalar)}
-        values = scalars.evaluate(scalars.record([*pending.values()]), self._device)
+        values = self._backend.evaluate(scalars.record([*pending.values()]), self._device)
         for (key, formula), value in zip(pending.items(), values, strict=True):
             formula.become(value)
             group[key] = value

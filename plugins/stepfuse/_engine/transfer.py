@@ -10,7 +10,13 @@ from torch import Tensor
 
 def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host numbers as a tensor, without waiting for the device."""
-    return torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return send(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
+
+
+def send(host: Tensor, device: torch.device) -> Tensor:
+    """A copy on ``device``. CUDA waits for its stream unless the source is pinned."""
+    source = host.pin_memory() if device.type == "cuda" else host
+    return source.to(device, non_blocking=True, copy=True)
 
 
 def double_dtype(device: torch.device) -> torch.dtype:

@@ -11,6 +11,7 @@ import torch
 
 import stepfuse
 
+from .._engine.backend import auto_obstacle
 from .errors import UserError
 from .fairseq_setup import FAIRSEQ, hook_installed, version
 
@@ -20,6 +21,14 @@ def package_folder(name: str) -> Path:
     if spec is None or spec.origin is None:
         raise UserError(f"{name} is missing from this installation. Install stepfuse again.")
     return Path(spec.origin).parent
+
+
+def _backend() -> str:
+    """What ``backend="auto"`` picks. On a GPU this compiles and runs a small kernel."""
+    if not torch.cuda.is_available():
+        return "torch (batched), because Triton's kernels need a CUDA GPU"
+    reason = auto_obstacle(torch.device("cuda", torch.cuda.current_device()))
+    return f"torch (batched), because {reason}" if reason else "triton (a test kernel ran rightly)"
 
 
 def report() -> None:
@@ -33,8 +42,9 @@ def report() -> None:
         **{name: version(name) or "not installed" for name in ("hydra-core", "omegaconf")},
         "fairseq": fairseq or "not installed",
         "accelerate": version("accelerate") or "not installed",
+        "triton": version("triton") or version("triton-windows") or "not installed",
         "device": device,
-        "backend": "torch (batched), because this release has no other",
+        "backend": _backend(),
         "fairseq hook": hook,
         "--user-dir": package_folder("fairseq_optim"),
         "--config-dir": package_folder("stepfuse.configs"),

@@ -1,0 +1,94 @@
+"""Chooses a driver for each batch: Triton's kernels, or torch's operations."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._triton import bookkeeping, runtime, trial
+from .._triton.driver import Job, TritonDriver
+from .._triton.plan import Plan, plan_for
+from . import scalars
+from .batch import Supply
+from .blocks import Block
+from .driver import TorchDriver, batches
+from .options import OptionError
+from .sums import Sums
+from .tasks import Task
+
+logger = logging.getLogger("stepfuse")
+
+
+def auto_obstacle(device: torch.device) -> str | None:
+    """Why ``backend="auto"`` leaves ``device`` to torch, if it does."""
+    if device.type != "cuda":
+        return f"the kernels need a CUDA GPU, and the weights are on {device}"
+    return trial.device_fault(device)
+
+
+def require_triton(device: torch.device) -> None:
+    if reason := runtime.obstacle(device):
+        raise OptionError(
+            f"backend='triton' cannot run: {reason}. With backend='auto', torch takes over "
+            "wherever Triton cannot."
+        )
+
+
+class Backend:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._torch, self._triton = TorchDriver(), TritonDriver()
+        self._plans: dict[Hashable, Plan | None] = {}
+        self._has_kernels: set[torch.device] = set()
+        self._said: set[str] = set()
+
+    def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
+        jobs = []
+        for block, alike in batches(tasks):
+            plan = self._plan(alike[0], block, sums.names)
+            if plan is None:
+                self._torch.run(block, alike, sums, supply)
+            else:
+                block.provide(plan.trace)
+                jobs.append(Job(plan, block, alike))
+        self._triton.run(jobs, sums)
+
+    def evaluate(self, recording: scalars.Recording, device: torch.device) -> Sequence[Tensor]:
+        if device in self._has_kernels:
+            return bookkeeping.evaluate(recording, device).unbind()
+        return scalars.evaluate(recording, device)
+
+    def end_step(self) -> None:
+        self._torch.end_step()
+        self._triton.end_step()
+
+    def _plan(self, task: Task, block: Block, sums: Sequence[str]) -> Plan | None:
+        key = (task.variant, block.shape, block.dtype, task.grad.dtype, block.device)
+        if key not in self._plans:
+            self._plans[key] = None if self._name == "torch" else self._choose(task, block, sums)
+        return self._plans[key]
+
+    def _choose(self, task: Task, block: Block, sums: Sequence[str]) -> Plan | None:
+        automatic = self._name == "auto"
+        if not automatic:
+            require_triton(block.device)
+        elif reason := auto_obstacle(block.device):
+            self._say(reason, logging.WARNING if block.device.type == "cuda" else logging.INFO)
+            return None
+        plan = plan_for(task, block.shape, sums)
+        if plan is None:
+            self._say("matrix products and float64 have no kernels", logging.INFO)
+        elif automatic and (reason := trial.plan_fault(plan, task, sums)):
+            self._say(reason, logging.WARNING)
+            return None
+        else:
+            self._has_kernels.add(block.device)
+        return plan
+
+    def _say(self, reason: str, level: int) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            logger.log(level, "stepfuse uses torch instead of Triton: %s.", reason)

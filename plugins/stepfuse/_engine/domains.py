@@ -1,0 +1,61 @@
+"""Which of a tensor's elements each value of a rule ranges over.
+
+Drivers that cut a tensor into tiles or shards need this. Shapes do not tell: a sample of the
+elements may have the shape of a row.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from .graph import Value
+from .rewriting import in_order, operands
+from .trace import Trace
+
+REDUCTIONS = frozenset({"sum", "rough_sum", "norm", "rms", "mean", "axis_mean"})
+
+
+class Domain(NamedTuple):
+    """The axes along which a value varies. With a ``stride``, it is a sample of all of them."""
+
+    axes: frozenset[int]
+    stride: int = 1
+
+
+SCALAR = Domain(frozenset())
+
+
+def long_axes(trace: Trace) -> list[int]:
+    """The axes longer than 1. A tensor of one element counts its first."""
+    return [axis for axis, length in enumerate(trace.shape) if length > 1] or [0]
+
+
+def domains(trace: Trace) -> dict[Value, Domain]:
+    """The domain of each value that the rule needs, each after its operands."""
+    roots = [x for store in trace.stores for x in (store.old, store.new, store.when)]
+    roots += [*trace.sums.values(), trace.healthy]
+    whole = frozenset(long_axes(trace))
+    found: dict[Value, Domain] = {}
+    for value in in_order(root for root in roots if root is not None):
+        given = [found[operand] for operand in operands(value)]
+        if value.op == "state":
+            spec = trace.states[value.detail]
+            axes = frozenset(axis for axis in whole if spec.shape[axis] == trace.shape[axis])
+            domain = Domain(whole if spec.stride > 1 else axes, spec.stride)
+            found[value] = SCALAR if spec.scalar else domain
+        elif value.op == "axis_mean":
+            found[value] = Domain(given[0].axes - {value.detail})
+        elif value.op == "number" or value.op in REDUCTIONS:
+            found[value] = SCALAR
+        elif value.op == "every":
+            found[value] = Domain(whole, value.detail)
+        elif not given:
+            found[value] = Domain(whole)
+        else:
+            axes = frozenset().union(*(each.axes for each in given))
+            found[value] = Domain(axes, max(each.stride for each in given))
+    return found
+
+
+def has_matrix_algebra(trace: Trace) -> bool:
+    return any(value.op == "call" for value in domains(trace))

@@ -1,0 +1,1 @@
+"""The Triton driver: writes kernels from the rules, and knows no algorithm."""
