@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 
-.PHONY: install demo test lint bench memory
+.PHONY: install demo test test-kernels lint bench memory gpu-report
 
 install: $(VENV)/dev.done
 
@@ -14,6 +14,9 @@ demo: $(VENV)/fairseq.done
 # Two workers share the cores, so torch's threads must sleep instead of spinning.
 test: install
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-kernels:
+	$(MAKE) test ARGS="-m thorough $(ARGS)"
 
 lint: install
 	$(BIN)/ruff check .
@@ -25,6 +28,10 @@ bench: install
 
 memory: install
 	$(BIN)/python benchmarks/peak_memory.py $(ARGS)
+
+# Installs nothing, so it works offline. PEERS is a folder with the published optimizers in it.
+gpu-report:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
 # --system-site-packages would miss a torch in an active virtual environment, so its folder is linked.
 $(VENV)/torch.done:

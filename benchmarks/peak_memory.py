@@ -26,13 +26,15 @@ def _peak_bytes(device: str) -> int:
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def peak_gb(optimizer: str, name: str, dtype: torch.dtype, fused: bool, device: str) -> float:
+def peak_gb(
+    optimizer: str, shapes: list[tuple[int, ...]], dtype: torch.dtype, fused: bool, device: str
+) -> float:
+    """Call this in a fresh process."""
     make = getattr(stepfuse, optimizer)
     make([torch.ones(1, requires_grad=True)]).step()  # torch imports more on first use
     start = _peak_bytes(device)
     params = [
-        torch.full(shape, 0.02, dtype=dtype, device=device, requires_grad=True)
-        for shape in shape_sets.shapes(name)
+        torch.full(shape, 0.02, dtype=dtype, device=device, requires_grad=True) for shape in shapes
     ]
     stepper = make(params, fused_back_pass=fused)
     for _ in range(2):
@@ -52,7 +54,7 @@ def main() -> None:
         for label, (name, dtype) in ROWS.items():
             for optimizer in ("ProdigyPlusScheduleFree", "Adafactor"):
                 plain, fused = (
-                    pool.apply(peak_gb, (optimizer, name, dtype, fuse, device))
+                    pool.apply(peak_gb, (optimizer, shape_sets.shapes(name), dtype, fuse, device))
                     for fuse in (False, True)
                 )
                 print(f"| {label} | {optimizer} | {plain:.2f} | {fused:.2f} |", flush=True)

@@ -52,9 +52,8 @@ def adafactor(params: Any, **options: Any) -> Any:
 
 def kron(params: Any, **options: Any) -> Any:
     optimizer = _timm("kron").Kron(params, **options)
-    if optimizer.param_groups[0]["params"][0].device.type != "cuda":
-        # Compiling for a CPU takes minutes.
-        optimizer.step = torch.compiler.set_stance("force_eager")(optimizer.step)
+    # Compiling it for every shape takes minutes.
+    optimizer.step = torch.compiler.set_stance("force_eager")(optimizer.step)
     return optimizer
 
 

@@ -3,7 +3,6 @@
 import copy
 from functools import partial
 
-import pytest
 import torch
 
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron, Prodigy, ProdigyPlusScheduleFree
@@ -50,9 +49,8 @@ ALL = {
     ),
 }
 
-each_optimizer = pytest.mark.parametrize("make", PLAIN.values(), ids=PLAIN)
-each_variant = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
+# Matrix algebra stays in torch. Muon's vectors have kernels, but those are 1.9's own.
+WITH_KERNELS = [name for name in ALL if not name.startswith(("kron", "prodigy-1.9-muon"))]
 
 SMALL = [(), (1,), (7,), (7,), (40, 3), (40, 3), (40, 3), (3, 40), (33, 20), (6, 5, 3, 3)]
 

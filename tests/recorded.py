@@ -4,19 +4,17 @@ import importlib.util
 import os
 from pathlib import Path
 
-import pytest
-
 import stepfuse
 
 FOLDER = Path(os.environ.get("STEPFUSE_TRACES", Path(__file__).parents[2] / "shared" / "traces"))
-if not (FOLDER / "replay.py").exists():
-    pytest.skip(f"no recorded traces in {FOLDER}; set STEPFUSE_TRACES", allow_module_level=True)
 
-_spec = importlib.util.spec_from_file_location("replay", FOLDER / "replay.py")
-replay = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(replay)
 
-CASES = {case["name"]: case for case in replay.load_cases(FOLDER)}
+def load(folder):
+    """The folder's module that replays runs, and the runs by name."""
+    spec = importlib.util.spec_from_file_location("replay", folder / "replay.py")
+    replay = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(replay)
+    return replay, {case["name"]: case for case in replay.load_cases(folder)}
 
 
 def maker(case, **extra):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import cases
-from cases import assert_same, each_dtype, run
+from cases import assert_same, run
+from marks import each_dtype
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron
 from stepfuse import ProdigyPlusScheduleFree as Prodigy
 

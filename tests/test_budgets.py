@@ -12,7 +12,7 @@ import cases
 import published
 import shape_sets
 import stepfuse
-from cases import each_dtype, each_optimizer, each_variant
+from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
 
@@ -74,14 +74,14 @@ def test_operations_in_a_step_on_an_sdxl_lora(make, limit, dtype):
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
-@each_variant
+@each_variant_in_torch
 def test_no_option_reads_back_to_the_host(make, device):
     meter = second_step(make, cases.SMALL, torch.bfloat16, device)
     assert meter.ops > 0
     assert meter.reads == 0
 
 
-@each_optimizer
+@each_optimizer_in_torch
 def test_ten_times_the_tensors_take_ten_times_the_work_and_the_same_temporaries(make):
     few, many = (second_step(make, [(4096, 32)] * count) for count in (256, 2560))
     assert many.ops <= 10 * few.ops

@@ -9,7 +9,8 @@ import torch
 
 import cases
 import stepfuse
-from cases import assert_same, each_dtype, each_optimizer, each_variant, run, snapshot
+from cases import assert_same, run, snapshot
+from marks import each_dtype, each_optimizer, each_variant, each_variant_at_length
 
 
 def saved_and_loaded(state):
@@ -20,7 +21,7 @@ def saved_and_loaded(state):
 
 
 @each_dtype
-@each_variant
+@each_variant_at_length
 def test_learns(make, dtype):
     params = cases.parameters(dtype=dtype)
     before = cases.distance(params)

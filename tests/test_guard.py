@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import cases
-from cases import assert_same, each_dtype, each_optimizer, each_variant, run, snapshot
+from cases import assert_same, run, snapshot
+from marks import each_dtype, each_optimizer, each_variant
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
 

@@ -7,7 +7,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cases
-from cases import assert_same, each_optimizer, snapshot
+from cases import assert_same, snapshot
+from marks import each_optimizer
 from stepfuse import NAG
 from stepfuse._tools.demo_lora import GradientMeter
 

@@ -7,7 +7,7 @@ import torch
 
 import cases
 import stepfuse
-from cases import each_optimizer
+from marks import each_optimizer
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron
 from stepfuse import ProdigyPlusScheduleFree as Prodigy
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cases
-from cases import each_optimizer
+from marks import each_optimizer
 from stepfuse._engine import randomness
 
 CPU = torch.device("cpu")

@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import cases
-from cases import assert_same, each_dtype, each_variant, snapshot
+from cases import assert_same, snapshot
+from marks import (
+    each_dtype,
+    each_optimizer_at_length,
+    each_variant,
+    each_variant_at_length,
+)
 
 pytestmark = pytest.mark.usefixtures("two_threads")
 
@@ -42,7 +48,7 @@ def trained(make, shapes, dtype, how, order_seed=0, steps=4, **options):
 
 
 @each_dtype
-@each_variant
+@each_variant_at_length
 def test_every_way_of_stepping_at_real_sizes(make, dtype):
     shapes = [shape for shape in LORA + AWKWARD for _ in range(2)]
     want = trained(make, shapes, dtype, "step")
@@ -66,7 +72,7 @@ def test_any_shapes_in_any_order(name, kinds, dtype, how, order):
 
 
 @each_dtype
-@cases.each_optimizer
+@each_optimizer_at_length
 def test_a_tensor_too_large_to_share_a_batch_in_any_layout(make, dtype):
     results = []
     for transposed in (False, True):

@@ -1,21 +1,28 @@
 import pytest
 import torch
 
-from recorded import CASES, maker, replay
+from marks import SLOW_KERNELS
+from recorded import FOLDER, load, maker
 
+if not (FOLDER / "replay.py").exists():
+    pytest.skip(f"no recorded traces in {FOLDER}; set STEPFUSE_TRACES", allow_module_level=True)
+
+replay, CASES = load(FOLDER)
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)])
 @pytest.mark.parametrize("name", CASES)
-def test_matches_the_release(name):
+def test_matches_the_release(name, backend):
     case = CASES[name]
-    assert replay.compare(case, replay.replay(case, maker(case))) == []
+    assert replay.compare(case, replay.replay(case, maker(case, backend=backend))) == []
 
 
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=SLOW_KERNELS)])
 @pytest.mark.parametrize("name", WIDE)
-def test_matches_the_release_with_wide_statistics(name):
+def test_matches_the_release_with_wide_statistics(name, backend):
     case = CASES[name]
-    got = replay.replay(case, maker(case, stats_dtype=torch.float32))
+    got = replay.replay(case, maker(case, stats_dtype=torch.float32, backend=backend))
     assert replay.compare(case, got, "wide") == []
 
 

@@ -28,6 +28,15 @@ def test_learns_and_resumes_exactly(name, mode, data, tmp_path):
     assert_same_model(tmp_path / "resumed", tmp_path / "whole")
 
 
+@pytest.mark.kernels
+def test_the_kernels_can_be_chosen_and_follow_torch(data, tmp_path):
+    for backend in ("torch", "triton"):
+        train(data, tmp_path / backend, f"{chosen('stepfuse_nag')} --backend {backend}", 2)
+    got, want = (load(tmp_path / backend)["model"] for backend in ("triton", "torch"))
+    torch.testing.assert_close(got, want)
+    assert not all(torch.equal(got[name], want[name]) for name in want)
+
+
 def test_fp16_keeps_the_shapes(data, tmp_path):
     train(data, tmp_path, f"{chosen('stepfuse_adafactor')} {MODES['fp16']}", 2)
     states = load(tmp_path)["last_optimizer_state"]["state"].values()

@@ -202,3 +202,15 @@ def test_a_doubtful_setting_draws_one_warning(args, warning, caplog):
 def test_it_says_so_when_there_is_no_trainer(caplog):
     kohya_hooks.Kron(cases.parameters())
     assert "could not find the trainer's settings" in caplog.text
+
+
+@pytest.mark.kernels
+def test_the_kernels_can_be_chosen_and_fuse_to_the_same_bits():
+    def final(*arguments):
+        changes = {"max_train_steps": 3, "mixed_precision": "bf16", "full_bf16": True}
+        return train(settings("Adafactor", *arguments, **changes)).final
+
+    kernels = final("backend='triton'")
+    assert_same(final("backend='triton'", FUSED), kernels)
+    with pytest.raises(AssertionError):  # the backends round with different noise
+        assert_same(final(), kernels)

@@ -74,8 +74,9 @@ def _sweep(schedule: Schedule, setting: Setting, totals: list[Value], last: bool
             tile.store(stores)
     for total, summand in running.items():
         write_part(tile, total, summand)
-    # Threads take fewer elements where each needs more registers: for state, or its own address.
-    warps = 4 * (2 if last else 1) * (1 if tiling.vectorised else 2)
+    # Threads take fewer elements where each needs more registers: for state, for running
+    # sums, or for its own address.
+    warps = 4 * (2 if last or len(running) > 1 else 1) * (1 if tiling.vectorised else 2)
     return Stage(code.function(f"sweep{_ARGUMENTS}"), True, warps, entry.touched)
 
 

@@ -1,0 +1,94 @@
+"""Runs tests/kernel_checks.py and the recorded traces on a device, without pytest.
+
+Most of the time goes to compiling, so several processes share the work.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import sys
+import traceback
+import types
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+import kernel_checks as checks
+import recorded
+from cases import PLAIN, WITH_KERNELS
+
+_DTYPES = {"F32": torch.float32, "F64": torch.float64, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+
+
+def _read_safetensors(path: str) -> dict[str, torch.Tensor]:
+    data = bytearray(Path(path).read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    return {
+        name: torch.frombuffer(
+            data[start:][slice(*x["data_offsets"])], dtype=_DTYPES[x["dtype"]]
+        ).view(x["shape"])
+        for name, x in json.loads(data[8:start]).items()
+        if name != "__metadata__"
+    }
+
+
+def _recordings(folder: Path) -> tuple[types.ModuleType, dict[str, dict]]:
+    # The traces' own reader imports safetensors, which a bare machine lacks.
+    sys.modules["safetensors.torch"] = types.SimpleNamespace(load_file=_read_safetensors)
+    return recorded.load(folder)
+
+
+def matches_the_trace(folder: Path, name: str, device: str) -> None:
+    replay, traces = _recordings(folder)
+    got = replay.replay(traces[name], recorded.maker(traces[name], backend="triton"), device)
+    faults = replay.compare(traces[name], got)
+    assert not faults, faults
+
+
+def _all_checks(device: str, folder: Path) -> list[partial[None]]:
+    defaults = [name for name in PLAIN if name in WITH_KERNELS]
+    traces = [partial(matches_the_trace, folder, name) for name in _recordings(folder)[1]]
+    found = [partial(checks.follows_torch, name, torch.float32) for name in WITH_KERNELS]
+    for name in defaults:
+        found += [partial(checks.follows_torch, name, dtype) for dtype in checks.DTYPES[1:]]
+        found += [partial(checks.fusing_changes_no_bit, name, dtype) for dtype in checks.DTYPES[:2]]
+        found += [partial(checks.memory_changes_no_bit, name, torch.bfloat16)]
+        found += [partial(checks.resumes_on_the_other_backend, name)]
+    if device == "cpu":
+        return [x for x in found + traces if "nag" in x.args or "nag-base" in x.args]
+    found += [partial(checks.auto_takes_the_kernels, name, torch.bfloat16) for name in defaults]
+    found += [partial(checks.a_step_never_waits_for_the_gpu, name) for name in PLAIN]
+    found += [
+        partial(checks.rounding_is_unbiased_and_white),
+        partial(checks.a_tensor_past_2_to_the_31),
+    ]
+    return found + traces
+
+
+def _label(check: partial[None]) -> str:
+    return f"{check.func.__name__}({', '.join(map(str, check.args))})"
+
+
+def _run(check: partial[None], device: str) -> None:
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", RuntimeWarning)  # some checks feed bad gradients
+    check(device=device)
+    if device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def run_all(device: str, traces: Path, workers: int) -> tuple[int, list[str]]:
+    """The number of checks, and a report of each that failed."""
+    found, failures = _all_checks(device, traces), []
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for check, future in [(check, pool.submit(_run, check, device)) for check in found]:
+            if error := future.exception():
+                failures.append(f"{_label(check)}\n{''.join(traceback.format_exception(error))}")
+            print("FAILED" if error else "ok", _label(check), file=sys.stderr, flush=True)
+    return len(found), failures

@@ -1,0 +1,118 @@
+"""Counts the launches of a step's kernels, and the bytes that they move. Needs no GPU or Triton."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shape_sets
+import stepfuse
+from stepfuse._triton import runtime
+from stepfuse._triton.plan import Plan
+
+Make = Callable[..., Any]
+
+OPTIMIZERS: dict[str, Make] = {
+    "Prodigy + Schedule-Free": stepfuse.ProdigyPlusScheduleFree,
+    "Prodigy": stepfuse.Prodigy,
+    "D-Adapt Adan": stepfuse.DAdaptAdan,
+    "Adafactor": stepfuse.Adafactor,
+    "Adafactor, as in the hosts": partial(stepfuse.Adafactor, behaviour="fairseq"),
+    "NAG": partial(stepfuse.NAG, lr=1e-3, momentum=0.9),
+}
+
+
+class _DeviceWork(TorchDispatchMode):
+    """Counts torch's operations that would launch a kernel or a copy."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        on_host = isinstance(result, torch.Tensor) and result.is_cpu
+        self.count += not (
+            on_host or func.is_view or "empty" in str(func) or "profiler" in str(func)
+        )
+        return result
+
+
+@contextmanager
+def dry_run(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Iterator[Any]:
+    """An optimizer on the meta device after two steps, whose kernels are counted and not run.
+
+    Reading the meta device raises, so a host read would show.
+    """
+    params = [torch.empty(x, dtype=dtype, device="meta", requires_grad=True) for x in shapes]
+    for param in params:
+        param.grad = torch.empty_like(param)
+    with (
+        mock.patch.object(runtime, "obstacle", return_value=None),
+        mock.patch.object(runtime, "launch"),
+    ):
+        optimizer = make(params, backend="triton")
+        optimizer.step()
+        optimizer.step()
+        yield optimizer
+
+
+def launches(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> int:
+    """Kernels and copies in a step: Triton's and torch's."""
+    with dry_run(make, shapes, dtype) as optimizer, _DeviceWork() as work:
+        runtime.launch.reset_mock()
+        optimizer.step()
+        return work.count + runtime.launch.call_count
+
+
+def plans(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Plan]:
+    """The kernels' plan for each distinct shape that has one."""
+    with dry_run(make, [*dict.fromkeys(shapes)], dtype) as optimizer:
+        return [plan for plan in optimizer._backend._plans.values() if plan is not None]
+
+
+def bytes_moved(plan: Plan) -> int:
+    """Each kernel counts once for all that it reads or writes, since caches serve any repeats.
+
+    Reading every eleventh element counts as reading all.
+    """
+    schedule, moved = plan.schedule, 0
+    for stage in plan.stages:
+        for (_, writes), value in stage.touched.items():
+            size = plan.tiling.size(schedule.domains[value])
+            if value.op == "state":
+                moved += size * plan.trace.states[value.detail].dtype.itemsize
+            elif not value.args:
+                moved += size * plan.trace.dtype.itemsize
+            elif writes and (parts := schedule.parts(value)) > 1:
+                moved += 4 * size * (2 * parts + 1)  # written, read back, and their sum written
+            else:
+                moved += 4 * size
+    return moved
+
+
+def bytes_per_element(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> float:
+    counts = Counter(shapes)
+    each = {plan.trace.true_shape: bytes_moved(plan) for plan in plans(make, shapes, dtype)}
+    return sum(each[shape] * n for shape, n in counts.items()) / sum(map(math.prod, shapes))
+
+
+def main() -> None:
+    lora, unet = shape_sets.shapes("sdxl_lora_r32"), shape_sets.shapes("sdxl_unet_full")
+    print("| Optimizer | Launches, SDXL LoRA | Bytes an element, SDXL U-Net |\n|---|---|---|")
+    for name, make in OPTIMIZERS.items():
+        count, size = (
+            launches(make, lora, torch.float32),
+            bytes_per_element(make, unet, torch.bfloat16),
+        )
+        print(f"| {name} | {count} | {size:.1f} |")
+
+
+if __name__ == "__main__":
+    main()

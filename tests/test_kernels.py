@@ -1,0 +1,211 @@
+"""The Triton kernels under the interpreter. The contract tests run on them too; see `marks`."""
+
+import itertools
+import math
+from types import SimpleNamespace
+
+import numpy
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import cases
+import kernel_checks
+import shape_sets
+import stepfuse
+import traffic
+from cases import PLAIN, WITH_KERNELS
+from kernel_checks import DTYPES
+from stepfuse._engine import scalars
+from stepfuse._triton import bookkeeping, runtime
+
+pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
+
+CPU = torch.device("cpu")
+DEFAULTS = [name for name in PLAIN if name in WITH_KERNELS]
+
+
+def combinations(names, quick):
+    return [
+        pytest.param(name, dtype, marks=() if quick(name, dtype) else pytest.mark.thorough)
+        for name, dtype in itertools.product(names, DTYPES)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    combinations(WITH_KERNELS, lambda x, t: x in PLAIN or t == torch.float32),
+    ids=str,
+)
+def test_follows_torch(name, dtype):
+    kernel_checks.follows_torch(name, dtype, CPU)
+
+
+@settings(max_examples=30)
+@given(
+    name=st.sampled_from(WITH_KERNELS),
+    shape=st.lists(st.sampled_from([1, 2, 3, 5, 11, 17, 33, 40, 130]), max_size=4).filter(
+        lambda shape: math.prod(shape) < 6000
+    ),
+)
+def test_follows_torch_on_any_shape(name, shape):
+    kernel_checks.follows_torch(name, torch.float32, CPU, [tuple(shape), (3,)][::-1])
+
+
+@pytest.mark.parametrize("name", ["prodigy", "adafactor-fairseq"])
+def test_follows_torch_on_stacked_matrices(name):
+    kernel_checks.follows_torch(name, torch.float32, CPU, [(18, 5, 70), (33, 2, 70), (5,)])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    combinations(WITH_KERNELS, lambda x, t: x in PLAIN and t == torch.bfloat16),
+    ids=str,
+)
+def test_fusing_changes_no_bit(name, dtype):
+    kernel_checks.fusing_changes_no_bit(name, dtype, CPU)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), combinations(DEFAULTS, lambda _, t: t == torch.bfloat16), ids=str
+)
+def test_memory_changes_no_bit(name, dtype):
+    kernel_checks.memory_changes_no_bit(name, dtype, CPU)
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_resumes_on_the_other_backend(name):
+    kernel_checks.resumes_on_the_other_backend(name, CPU)
+
+
+def test_rounding_is_unbiased_and_white():
+    kernel_checks.rounding_is_unbiased_and_white(CPU)
+
+
+def test_autograd_notices_a_weight_that_a_kernel_changed():
+    (param,) = cases.parameters([(5,)])
+    loss, param.grad = param.square().sum(), torch.ones(5)
+    PLAIN["nag"]([param], backend="triton").step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("shape", [(2**31 + 40,), (2**16 + 16, 2**15)], ids=["vector", "matrix"])
+def test_offsets_past_2_to_the_31(shape, monkeypatch):
+    """Only the last program of each sweep runs, on memory that is otherwise never touched."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    launch = runtime.launch
+
+    def last_program_only(source, programs, *rest):
+        monkeypatch.setattr(
+            builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", (programs - 1, 0, 0))
+        )
+        launch(source, 1, *rest)
+
+    def untouched(size, dtype):
+        return (
+            torch.from_numpy(numpy.zeros(math.prod(size) * dtype.itemsize, "uint8"))
+            .view(dtype)
+            .view(size)
+        )
+
+    class Rule(stepfuse.NAG):
+        """NAG's own state would fill 8 GB."""
+
+        @staticmethod
+        def _rule(t, k):
+            rows = t.state("rows", t.wide, (t.shape[0], 1)) if len(t.shape) == 2 else 0.0
+            t.store(t.param, t.param - k.lr * t.grad + rows)
+            t.add_to("sample", t.grad.every(11).sum())
+
+        _sum_names = ("sample",)
+
+        def _close(self, totals):
+            self.param_groups[0]["sample"] = totals["sample"][0]
+
+    monkeypatch.setattr(runtime, "launch", last_program_only)
+    monkeypatch.setattr(
+        torch,
+        "empty",
+        lambda size, dtype, device: untouched(
+            torch.Size([size] if isinstance(size, int) else size), dtype
+        ),
+    )
+    param = untouched(shape, torch.bfloat16)
+    param.grad = untouched(shape, torch.bfloat16)
+    values = torch.arange(1.0, 34).bfloat16()
+    param.grad.view(-1)[-33:] = values
+    optimizer = Rule([param], lr=0.5, skip_nonfinite=False, backend="triton")
+    optimizer.step()
+    assert torch.equal(param.view(-1)[-33:], -0.5 * values)
+    assert (
+        float(optimizer.param_groups[0]["sample"]) == values[(33 - param.numel()) % 11 :: 11].sum()
+    )
+
+
+@pytest.mark.parametrize("x", [0.0, 1e-9, 0.3, 1.0, 7.0, 1e30, math.inf, math.nan])
+def test_running_values_are_those_of_torch(x):
+    a, b = scalars.scalar(torch.tensor(x, dtype=torch.float64)), scalars.scalar(0.3)
+    either = ((a > b) & (a <= 7)) | a.equals(0)
+    formulas = [a + b, b - a, a * b, b / a, a**b, b**a, a.sqrt(), a.atan(), (0 - a).atan(), a, b]
+    formulas += [
+        a.at_least(b),
+        b.at_least(a),
+        a.at_most(b),
+        b.at_most(a),
+        scalars.where(either, a, 2),
+    ]
+    recording = scalars.record(formulas)
+    want = torch.stack(scalars.evaluate(recording, CPU))
+    torch.testing.assert_close(
+        bookkeeping.evaluate(recording, CPU), want, rtol=1e-13, atol=0, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", traffic.OPTIMIZERS)
+def test_launches_on_an_sdxl_lora(name, dtype):
+    assert (
+        0
+        < traffic.launches(traffic.OPTIMIZERS[name], shape_sets.shapes("sdxl_lora_r32"), dtype)
+        <= 60
+    )
+
+
+def test_bytes_on_an_sdxl_unet():
+    unet = shape_sets.shapes("sdxl_unet_full")
+    assert (
+        10 < traffic.bytes_per_element(stepfuse.ProdigyPlusScheduleFree, unet, torch.bfloat16) <= 16
+    )
+
+
+@pytest.mark.parametrize("name", DEFAULTS)
+def test_the_count_of_bytes_is_what_the_kernels_touch(name, monkeypatch):
+    """Counted in the 32-byte sectors that a GPU fetches, once for each launch and direction."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    shapes, seen, launch = [(272, 256)], SimpleNamespace(sectors=set(), bytes=0), runtime.launch
+
+    def watch(method, mask_at):
+        def watched(*args, **options):
+            addresses = args[0].data[numpy.broadcast_to(args[mask_at].data, args[0].data.shape)]
+            seen.sectors.update((method, x) for x in numpy.unique(addresses // 32).tolist())
+            return original(*args, **options)
+
+        original = getattr(builder, method)
+        monkeypatch.setattr(builder, method, watched)
+
+    def counted(*args):
+        launch(*args)
+        seen.bytes += 32 * len(seen.sectors)
+        seen.sectors.clear()
+
+    want = traffic.bytes_per_element(PLAIN[name], shapes, torch.bfloat16)
+    watch("create_masked_load", 1)
+    watch("create_masked_store", 2)
+    monkeypatch.setattr(runtime, "launch", counted)
+    params = cases.parameters(shapes, torch.bfloat16)
+    cases.run(PLAIN[name](params, backend="triton"), params, [0])
+    assert seen.bytes / params[0].numel() == pytest.approx(want, rel=0.01)

@@ -1,0 +1,120 @@
+"""The kernels compile for real GPUs. Each test is a process of its own, without the interpreter."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import cases
+import shape_sets
+import traffic
+from stepfuse._triton import runtime
+
+ARCHITECTURES = (80, 89, 90)
+LAYOUTS = [(1280, 32), (32, 1280), (1280, 1280), (640, 320, 3, 3), (1280,), (7,)]
+DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+SIGNATURES = {
+    "memory": "*fp64",
+    "table": "*i64",
+    "owners": "*i64",
+    "scratch": "*fp32",
+    "ledger": "*fp64",
+}
+
+
+def kernels(make, shapes, dtype):
+    """Source and warps of every launch in three steps, and whether it should load in vectors."""
+    with traffic.dry_run(make, [*dict.fromkeys(shapes)], dtype) as optimizer:
+        optimizer.step()
+        found = {(call.args[0], call.args[2]): False for call in runtime.launch.call_args_list}
+    for plan in traffic.plans(make, shapes, dtype):
+        for stage in plan.stages:
+            found[stage.source, stage.warps] = stage.sweeps and plan.tiling.vectorised
+    return found
+
+
+def compiled(wanted, architecture):
+    """For each kernel: whether it loads 128 bits at a time, and the bytes that it spills."""
+    pytest.importorskip("triton")
+    environment = {key: x for key, x in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, __file__, str(architecture)],
+        input=json.dumps([*wanted]),
+        env={**environment, "PYTHONPATH": os.pathsep.join(sys.path)},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return dict(zip(wanted, json.loads(done.stdout), strict=True))
+
+
+def assert_well_compiled(wanted, architecture):
+    assert any(wanted.values())
+    for kernel, (vectors, spilt) in compiled(wanted, architecture).items():
+        assert vectors or not wanted[kernel], kernel[0]
+        assert spilt == 0, kernel[0]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture):
+    wanted = {}
+    for make in traffic.OPTIMIZERS.values():
+        wanted |= kernels(make, shape_sets.shapes("sdxl_lora_r32"), torch.float32)
+        wanted |= kernels(make, shape_sets.shapes("sdxl_unet_full"), torch.bfloat16)
+    print(len(wanted), "kernels")
+    assert_well_compiled(wanted, architecture)
+
+
+@pytest.mark.parametrize("turn", range(3))
+def test_every_option_compiles(turn):
+    """In turns, the options share out the architectures, dtypes and layouts."""
+    wanted = {}
+    for at, name in enumerate(cases.WITH_KERNELS[turn::3]):
+        wanted |= kernels(cases.ALL[name], [LAYOUTS[at % 4]], DTYPES[(turn + at) % 3])
+    assert len(compiled(wanted, ARCHITECTURES[turn])) == len(wanted) > 0
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("name", cases.WITH_KERNELS)
+def test_every_option_compiles_for_every_layout_and_dtype(name, architecture):
+    wanted = {}
+    for dtype in DTYPES:
+        wanted |= kernels(cases.ALL[name], LAYOUTS, dtype)
+    if name in cases.PLAIN:
+        assert_well_compiled(wanted, architecture)
+    else:
+        assert len(compiled(wanted, architecture)) == len(wanted) > 0
+
+
+def inspect(source, warps, architecture, folder):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernel = runtime.kernel(source)
+    signature = {name: SIGNATURES[name] for name in kernel.arg_names}
+    aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(signature))}
+    result = triton.compile(
+        triton.compiler.ASTSource(kernel, signature, attrs=aligned),
+        GPUTarget("cuda", architecture, 32),
+        {"num_warps": warps},
+    )
+    binary = Path(folder, "kernel.cubin")
+    binary.write_bytes(result.asm["cubin"])
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    usage = subprocess.check_output([tool, "-res-usage", binary], text=True)
+    vectors = re.search(r"ld\.global\.(v4\.b32|v2\.b64)", result.asm["ptx"])
+    return bool(vectors), int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TRITON_CACHE_DIR"] = scratch
+        asked = json.load(sys.stdin)
+        print(json.dumps([inspect(*kernel, int(sys.argv[1]), scratch) for kernel in asked]))
