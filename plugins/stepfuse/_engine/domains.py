@@ -13,6 +13,8 @@ from .rewriting import in_order, operands
 from .trace import Trace
 
 REDUCTIONS = frozenset({"sum", "rough_sum", "norm", "rms", "mean", "axis_mean"})
+# Those that add up squares and take the root, and those that divide by the count.
+SQUARED, AVERAGED = ("norm", "rms"), ("mean", "axis_mean", "rms")
 
 
 class Domain(NamedTuple):

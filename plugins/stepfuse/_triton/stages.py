@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from .._engine.domains import SCALAR, Domain
 from .._engine.graph import Value
-from .schedule import Schedule, source_of
+from .._engine.passes import source_of
+from .schedule import Schedule
 from .table import Entry, Setting
 from .tile import Tile
 from .tiling import SPAN, TILE
@@ -29,12 +30,12 @@ class Stage(NamedTuple):
 def write_stages(schedule: Schedule, setting: Setting) -> list[Stage]:
     stages = []
     for level in range(schedule.last + 1):
-        totals = [total for total in schedule.totals if schedule.made_in[total] == level]
+        totals = schedule.totals_of(level)
         last = level == schedule.last
-        swept = [total for total in totals if schedule.is_swept(source_of(total))]
-        if swept or (last and schedule.swept_stores):
+        swept = [total for total in totals if schedule.is_divided(source_of(total))]
+        if swept or (last and schedule.divided_stores):
             stages.append(_sweep(schedule, setting, swept, last))
-        if totals or (last and (schedule.settled_stores or schedule.trace.sums)):
+        if totals or (last and (schedule.shared_stores or schedule.trace.sums)):
             stages.append(_settle(schedule, setting, totals, last))
     return stages
 
@@ -59,7 +60,7 @@ def _sweep(schedule: Schedule, setting: Setting, totals: list[Value], last: bool
 
     start = code.let(f"{at[0]} * {SPAN}")
     tiles = entry.ceiling(entry.length(0), tiling.blocks[0])
-    running, stores = {}, schedule.swept_stores if last else []
+    running, stores = {}, schedule.divided_stores if last else []
     with code.loop(start, code.let(f"tl.minimum({start} + {SPAN}, {tiles})")) as counter:
         tile = Tile(entry, tiling.blocks, {**at, 0: counter})
         tile.fetch([*(store.new for store in stores), *map(source_of, totals)])
@@ -83,7 +84,7 @@ def _sweep(schedule: Schedule, setting: Setting, totals: list[Value], last: bool
 def _settle(schedule: Schedule, setting: Setting, totals: list[Value], last: bool) -> Stage:
     entry = Entry(schedule, setting, "tl.program_id(0)")
     code = entry.code
-    swept = [total for total in totals if schedule.is_swept(source_of(total))]
+    swept = [total for total in totals if schedule.is_divided(source_of(total))]
     for total in swept:
         _add_parts(entry, total)
     code.do("tl.debug_barrier()")
@@ -94,12 +95,10 @@ def _settle(schedule: Schedule, setting: Setting, totals: list[Value], last: boo
     if last:
         _record_sums(entry)
         # A store reads state of its own domain or a smaller one, so the largest go first.
-        kinds = dict.fromkeys(schedule.domains[store.old] for store in schedule.settled_stores)
+        kinds = dict.fromkeys(schedule.domains[store.old] for store in schedule.shared_stores)
         for domain in sorted(kinds, key=lambda kind: -len(kind.axes)):
             with _walk(entry, domain, domain) as tile:
-                tile.store(
-                    [x for x in schedule.settled_stores if schedule.domains[x.old] == domain]
-                )
+                tile.store([x for x in schedule.shared_stores if schedule.domains[x.old] == domain])
     return Stage(code.function(f"settle{_ARGUMENTS}"), False, 8, entry.touched)
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from .._engine.domains import REDUCTIONS, Domain
+from .._engine.domains import AVERAGED, REDUCTIONS, SQUARED, Domain
 from .._engine.graph import Operand, Value
+from .._engine.passes import inputs, source_of
 from .._engine.trace import Store
-from .schedule import inputs, source_of
 from .table import Entry
 from .tiling import power_of_two
 
@@ -41,7 +41,6 @@ _NARROWED = {
     torch.bfloat16: "nearest_bfloat16({})",
 }
 _OWN_LANES: Mapping[int, str] = {}
-_SQUARED, _AVERAGED = ("norm", "rms"), ("mean", "axis_mean", "rms")
 
 
 class Tile:
@@ -79,7 +78,7 @@ class Tile:
         """What a reduction adds up, and 0 outside the tensor."""
         source = source_of(reduction)
         x, mask = self.value(source), self._mask(self._schedule.domains[source])
-        x = f"{x} * {x}" if reduction.op in _SQUARED else x
+        x = f"{x} * {x}" if reduction.op in SQUARED else x
         return self._let(f"tl.where({mask}, {x}, 0.0)" if mask else x)
 
     def summed(self, reduction: Value, summand: str) -> str:
@@ -155,10 +154,10 @@ class Tile:
             x = self._load(value)
         else:
             x = self.summed(value, self.summand(value))
-        if value.op in _AVERAGED and (axes := schedule.reduced_axes(value)):
+        if value.op in AVERAGED and (axes := schedule.reduced_axes(value)):
             count = self._entry.size(Domain(axes, schedule.domains[source_of(value)].stride))
             x = f"{x} * {self._let(f'1 / {count}.to(tl.float32)')}"
-        return f"tl.sqrt({x})" if value.op in _SQUARED else x
+        return f"tl.sqrt({x})" if value.op in SQUARED else x
 
     def _place(self, pointer: str, domain: Domain) -> tuple[str, str | None]:
         if not domain.axes:

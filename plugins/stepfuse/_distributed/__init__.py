@@ -1,0 +1,1 @@
+"""Several ranks, on torch's own engines: DDP, ZeroRedundancyOptimizer and FSDP."""
