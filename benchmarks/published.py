@@ -70,3 +70,9 @@ def nag(params: Any, **options: Any) -> Any:
 
 def fairseq_adafactor(params: Any, **options: Any) -> Any:
     return _fairseq("adafactor").Adafactor(params, **options)
+
+
+def transformers_adafactor(params: Any, **options: Any) -> Any:
+    from transformers.optimization import Adafactor
+
+    return Adafactor(params, **options)

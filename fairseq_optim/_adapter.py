@@ -13,6 +13,7 @@ from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor
 
+from stepfuse._engine.checkpoint import STEPPED
 from stepfuse._engine.optimizer import Optimizer
 
 from ._flags import add_flags
@@ -25,8 +26,6 @@ class Adapter(FairseqOptimizer):
     core: ClassVar[type[Optimizer]]
     #: Whether the rate multiplies a step size d that the optimizer finds.
     self_tuning: ClassVar[bool] = False
-    #: The class of the fairseq optimizer whose checkpoints this one takes over.
-    replaces: ClassVar[str | None] = None
 
     # State keeps its own dtypes, and the arithmetic is float32.
     supports_memory_efficient_fp16 = True
@@ -89,6 +88,7 @@ class Adapter(FairseqOptimizer):
         saved: dict[str, Any] = super().state_dict()
         if self.shards:
             saved["state"] = self.shards.take_gathered_state()
+            saved[STEPPED] = [key for key, entry in saved["state"].items() if entry]
         if self.holds_master_weights:
             # fairseq would rebuild these from the half-precision model, and a resume would drift.
             saved["master_weights"] = [param.detach() for param in self.params]
@@ -97,6 +97,8 @@ class Adapter(FairseqOptimizer):
     def load_state_dict(
         self, state_dict: dict[str, Any], optimizer_overrides: dict[str, Any] | None = None
     ) -> None:
+        if "param_groups" not in state_dict:
+            raise ValueError("This checkpoint's optimizer is composite. Pass --reset-optimizer.")
         state_dict = self._unflattened(state_dict)
         if len(state_dict["param_groups"]) != len(self.param_groups):
             raise ValueError(
@@ -107,7 +109,10 @@ class Adapter(FairseqOptimizer):
             state_dict = {**state_dict, "state": self.shards.own(state_dict["state"])}
         overrides = self._optimizer._checked(optimizer_overrides or {}, in_group=False)
         asked = dict(self.param_groups[0])
-        self._optimizer.load_state_dict(state_dict)
+        try:
+            self._optimizer.load_state_dict(state_dict)
+        except ValueError as error:
+            raise ValueError(f"{error} In fairseq, --reset-optimizer starts afresh.") from None
         for group in self.param_groups:
             group.update(overrides, **({"weight_decay": 0.0} if group.get("exempt") else {}))
         self._report_ignored_flags(asked, overrides)
@@ -117,16 +122,16 @@ class Adapter(FairseqOptimizer):
                     param.copy_(saved)
 
     def _unflattened(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Under --fp16 fairseq's own optimizers save the state of one flat vector."""
+        """Under --fp16 other optimizers save the state of one flat vector."""
         params, (group, *others) = list(self.params), state_dict["param_groups"]
         if others or len(group["params"]) != 1 or len(params) == 1 or "algorithm" in group:
             return state_dict
         sizes = [param.numel() for param in params]
-        pieces = {key: x.split(sizes) for key, x in state_dict["state"].get(0, {}).items()}
-        state = {
-            at: {key: parts[at].view(param.shape) for key, parts in pieces.items()}
-            for at, param in enumerate(params)
-        }
+        state: dict[int, dict[str, Any]] = {at: {} for at in range(len(params))}
+        for key, x in state_dict["state"].get(0, {}).items():
+            joined = isinstance(x, Tensor) and x.shape == (sum(sizes),)
+            for at, part in enumerate(x.split(sizes) if joined else [x] * len(params)):
+                state[at][key] = part.view(params[at].shape) if joined else part
         return {"state": state, "param_groups": [{**group, "params": list(state)}]}
 
     def _report_ignored_flags(self, asked: dict[str, Any], overrides: dict[str, Any]) -> None:

@@ -27,13 +27,11 @@ class StepfuseProdigy(Adapter):
 @register_optimizer("stepfuse_nag", dataclass=_configs.NAGConfig)
 class StepfuseNAG(Adapter):
     core = stepfuse.NAG
-    replaces = "FairseqNAG"
 
 
 @register_optimizer("stepfuse_adafactor", dataclass=_configs.AdafactorConfig)
 class StepfuseAdafactor(Adapter):
     core = stepfuse.Adafactor
-    replaces = "FairseqAdafactor"
 
     @property
     def optimizer_config(self) -> dict[str, Any]:

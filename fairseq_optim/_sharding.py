@@ -52,7 +52,7 @@ class Shards:
                     torch._foreach_copy_(chunk, stack.unbind())
 
     def own(self, state: dict[int, Any]) -> dict[int, Any]:
-        return {index: each for index, each in state.items() if self._owners[index] == self._rank}
+        return {at: each if self._owners[at] == self._rank else {} for at, each in state.items()}
 
     def gather_state(self) -> None:
         """Collect all ranks' state on the first, which saves. Every rank must call this."""

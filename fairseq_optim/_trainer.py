@@ -83,9 +83,10 @@ def _connect(trainer: Any) -> None:
         adapter.holds_master_weights = _master_copy(trainer) is not None
         if trainer._stepfuse_shards and trainer.data_parallel_world_size > 1:
             adapter.shards = Shards(adapter.optimizer, trainer.data_parallel_process_group)
-        # fairseq resumes only if the checkpoint names the optimizer's class.
+        # fairseq resumes only if the checkpoint names the optimizer's class. A published one may
+        # have been wrapped under any name, so loading judges it by its state instead.
         history = trainer._optim_history
-        if history and history[-1]["optimizer_name"] == adapter.replaces:
+        if history and adapter is trainer._optimizer:
             history[-1]["optimizer_name"] = type(adapter).__name__
 
 

@@ -12,10 +12,12 @@ from typing_extensions import Unpack
 from .._engine import options
 from .._engine.base import Group
 from .._engine.graph import Shape, Value, cut
+from .._engine.loading import SavedGroup
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.options import OptionError
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace
+from . import adoption
 from .cautious import cautious
 
 _MIN_DIM = 16
@@ -78,6 +80,8 @@ class Adafactor(Optimizer):
         "relative_step": options.optional(options.flag),
     }
     _shared = ("behaviour",)
+    _running = ("k",)
+    _published_keys = ("relative_step", "clip_threshold", "decay_rate", "beta1")
 
     supports_flat_params = False
     supports_memory_efficient_fp16 = True
@@ -143,12 +147,10 @@ class Adafactor(Optimizer):
         if group["relative_step"]:
             group["lr"] = _relative_rate(group, 1)
 
-    def _adopt(self, saved: Group, own: Group) -> Group | None:
-        from_fairseq = "relative_step" in saved and isinstance(saved.get("eps"), Sequence)
-        if not from_fairseq or own["behaviour"] != "fairseq":
-            return None
-        group = {**own, **saved, "betas": None}
-        return {**group, "lr": _relative_rate(group, own["k"])} if saved["relative_step"] else group
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        adoption.adafactor(groups)
+        for values in (group.values for group in groups if group.values["relative_step"]):
+            values["lr"] = _relative_rate(values, values["k"])
 
     def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])

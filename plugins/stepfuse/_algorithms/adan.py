@@ -11,11 +11,13 @@ from typing_extensions import Unpack
 
 from .._engine import options
 from .._engine.base import Group
+from .._engine.loading import SavedGroup
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.options import OptionError
 from .._engine.scalars import scalar, total, where
 from .._engine.tasks import Coefficients
 from .._engine.trace import Trace
+from . import adoption
 
 logger = logging.getLogger("stepfuse")
 
@@ -66,6 +68,8 @@ class DAdaptAdan(Optimizer):
     }
     _shared = ("log_every", "d0", "growth_rate")
     _sum_names = ("G", "S", "L")
+    _running = ("d", "gsq_weighted", "k", "idle")
+    _published_keys = ("gsq_weighted", "no_prox")
 
     supports_flat_params = True
     supports_memory_efficient_fp16 = False
@@ -111,6 +115,9 @@ class DAdaptAdan(Optimizer):
         # k counts steps. The first `idle` of them had nothing to learn from (see `_close`).
         start = {"d": group["d0"], "gsq_weighted": 0.0, "k": 0, "idle": 0.0}
         group.update({key: first.get(key, value) for key, value in start.items()})
+
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        adoption.dadaptation(groups)
 
     def _coefficients(self, group: Group, phase: None) -> Coefficients:
         beta1, beta2, beta3 = group["betas"]

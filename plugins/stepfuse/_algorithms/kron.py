@@ -16,11 +16,12 @@ from typing_extensions import Unpack
 from .._engine import options, randomness
 from .._engine.base import Group
 from .._engine.graph import Shape, call
+from .._engine.loading import SavedGroup
 from .._engine.optimizer import CommonOptions, Optimizer
 from .._engine.options import OptionError
 from .._engine.tasks import Coefficients, Slot, Task
 from .._engine.trace import Trace, stored_dtype
-from . import kron_factors
+from . import adoption, kron_factors
 
 _LARGE_FACTORS = 2**30  # bytes
 # Keeps these draws apart from each other and from those keyed on a parameter's index.
@@ -45,6 +46,7 @@ class _Phase(NamedTuple):
     fits: bool
     balances: bool
     decay_factor: float
+    longest_axis: int | None
 
 
 _in_unit_range = options.number(
@@ -115,6 +117,7 @@ class Kron(Optimizer):
         "stochastic_weight_decay": options.flag,
         "deterministic": options.flag,
     }
+    _published_keys = ("precond_lr", "max_size_triangular", "flatten")
 
     supports_flat_params = False
     supports_memory_efficient_fp16 = False
@@ -190,6 +193,9 @@ class Kron(Optimizer):
                 stacklevel=1,
             )
 
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        adoption.kron(groups)
+
     def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> _Phase:
         step, draws = state["step"], self._draws
         counter = state.get("update_counter", 0) + 1
@@ -209,7 +215,7 @@ class Kron(Optimizer):
                 if draws
                 else randomness.uniform(group["seed"], _DECAY, slot.index, step)
             )
-        return _Phase(step, fits, bool(balances), factor)
+        return _Phase(step, fits, bool(balances), factor, state.get("longest_axis"))
 
     def _coefficients(self, group: Group, phase: _Phase) -> Coefficients:
         lr = group["lr"]
@@ -218,7 +224,7 @@ class Kron(Optimizer):
             decay *= lr / group["max_lr_snapshot"]
         return Coefficients(
             {
-                "layout": kron_factors.Layout.of(group),
+                "layout": kron_factors.Layout.of(group)._replace(longest=phase.longest_axis),
                 "fits": phase.fits,
                 "balances": phase.balances,
                 "fit_momentum": group["momentum_into_precond_update"],

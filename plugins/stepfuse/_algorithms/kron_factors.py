@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     min_ndim: int
     mode: str | None
     flatten: tuple[int, int] | None
+    longest: int | None = None  # settles a tie for the longest axis, which is otherwise the last
 
     @classmethod
     def of(cls, group: Mapping[str, Any]) -> Layout:
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
 
     def factor_shapes(self, shape: Shape) -> list[Shape]:
         shape = self.merged(shape) or (1,)
-        longest = max(range(len(shape)), key=lambda axis: (shape[axis], axis))
+        longest = max(range(len(shape)), key=lambda axis: (shape[axis], axis == self.longest, axis))
         alone = len(shape) >= 2 and shape.count(shape[longest]) == 1
         spare_longest = self.mode == "one_diag" or (self.mode == "smart_one_diag" and alone)
         any_matrix = len(shape) >= self.min_ndim and self.mode != "all_diag"

@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from .._engine import options
 from .._engine.base import Group
+from .._engine.loading import SavedGroup
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.tasks import Coefficients
 from .._engine.trace import Trace
@@ -46,6 +47,7 @@ class NAG(Optimizer):
         "momentum": options.fraction,
         "weight_decay": options.non_negative,
     }
+    _running = _published_keys = ("lr_old",)
 
     supports_flat_params = True
     supports_memory_efficient_fp16 = True
@@ -67,8 +69,10 @@ class NAG(Optimizer):
             raise options.OptionError("NAG needs a rate: pass lr, or give one in every group.")
         group["lr_old"] = group["lr"]
 
-    def _adopt(self, saved: Group, own: Group) -> Group | None:
-        return {**own, **saved} if "lr_old" in saved else None  # fairseq's
+    def _resume(self, saved: SavedGroup) -> None:
+        if not any("step" in state for state in saved.states()):  # fairseq's does not count them
+            for state in saved.states():
+                state["step"] = 0
 
     def _coefficients(self, group: Group, phase: None) -> Coefficients:
         lr, lr_old, momentum = group["lr"], group["lr_old"], group["momentum"]

@@ -11,11 +11,13 @@ from typing_extensions import Unpack
 
 from .._engine import options
 from .._engine.base import Group
+from .._engine.loading import SavedGroup, Shapes
 from .._engine.optimizer import CommonOptions, Optimizer, Totals
 from .._engine.options import OptionError
 from .._engine.scalars import Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace
+from . import adoption
 from .distance import back_to_start, note_zero_starts
 
 _RUNNING = ("d", "d_peak", "d_numerator", "k")
@@ -74,6 +76,8 @@ class Prodigy(Optimizer):
     }
     _shared = ("beta3", "d0", "d_coef", "growth_rate")
     _sum_names = ("a", "b")
+    _running = _RUNNING
+    _published_keys = ("d_numerator", "d_max", "safeguard_warmup", "decouple")
 
     supports_flat_params = True
     supports_memory_efficient_fp16 = False
@@ -118,6 +122,23 @@ class Prodigy(Optimizer):
             raise OptionError("fsdp_in_use=True is not supported: train without FSDP's shards.")
         start = dict(zip(_RUNNING, (group["d0"], group["d0"], 0.0, 0.0), strict=True))
         group.update({key: self.param_groups[0].get(key, value) for key, value in start.items()})
+
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        adoption.prodigyopt(groups)
+
+    def _resume(self, saved: SavedGroup) -> None:
+        super()._resume(saved)
+        for param, _, state in saved.entries if saved.values["slice_p"] == 1 else ():
+            for key in state.keys() & {"s", "p0"}:
+                if state[key].shape == (param.numel(),):  # as prodigyopt, and we once, saved them
+                    state[key] = state[key].reshape(param.shape)
+
+    def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
+        # A tensor that has only ever had a rate of 0 has no moments yet.
+        return [
+            shapes if any(isinstance(x, Tensor) for x in state.values()) else {}
+            for state, shapes in zip(saved.states(), super()._state_shapes(saved), strict=True)
+        ]
 
     def _meet(self, params: list[Tensor]) -> None:
         note_zero_starts(params, self.state)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,11 +14,12 @@ from typing_extensions import Unpack
 
 from .._engine import options
 from .._engine.base import Group
+from .._engine.loading import SavedGroup, Shapes
 from .._engine.optimizer import EngineOptions, Optimizer, Totals
 from .._engine.scalars import Number, Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
+from . import adoption, prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
 from . import prodigy_schedulefree_estimate as estimate
-from . import prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
 from .distance import note_zero_starts
 
 T = TypeVar("T")
@@ -81,10 +83,16 @@ class ProdigyPlusScheduleFree(Optimizer):
     _checks = prodigy_schedulefree_options.CHECKS
     _shared = ("behaviour", "split_groups", "split_groups_mean")
     _sum_names = ("a", "b", "moved")
+    _running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")
+    _published_keys = ("d_numerator", "train_mode", "prodigy_steps")
     _rule = staticmethod(prodigy_schedulefree_rule.update)
 
     #: Where the training weights wait during evaluation. None is beside the parameters.
     _spare_device: str | None = None
+    #: split_groups_mean as it was passed, since its default depends on the behaviour.
+    _mean_as_given: bool | None = None
+    #: Whether eval mode came with a checkpoint, and not from the trainer.
+    _loaded_in_eval = False
 
     supports_flat_params = False
     supports_memory_efficient_fp16 = False
@@ -159,6 +167,7 @@ class ProdigyPlusScheduleFree(Optimizer):
 
     def eval(self) -> None:
         """Put the averaged weights in the parameters. The training weights are kept aside."""
+        self._loaded_in_eval = False
         for group in self.param_groups:
             if group["use_schedulefree"] and group["train_mode"]:
                 schedule_free.show_average(group, self.state, self._spare_device)
@@ -171,6 +180,11 @@ class ProdigyPlusScheduleFree(Optimizer):
                 schedule_free.show_training_point(group, self.state)
                 group["train_mode"] = True
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load state, in the mode that it was saved in. Call `train` before training on."""
+        super().load_state_dict(state_dict)
+        self._loaded_in_eval = not all(group["train_mode"] for group in self.param_groups)
+
     def _rescale_average(self, rescale: Callable[[], T]) -> T:
         """Run a function that rescales whole tensors on the average, and have y and z follow."""
         training = all(group["train_mode"] for group in self.param_groups)
@@ -181,6 +195,7 @@ class ProdigyPlusScheduleFree(Optimizer):
         return result
 
     def _settle(self, defaults: Group) -> None:
+        self._mean_as_given = defaults["split_groups_mean"]
         prodigy_schedulefree_options.settle(defaults)
 
     def _start_group(self, group: Group) -> None:
@@ -192,7 +207,27 @@ class ProdigyPlusScheduleFree(Optimizer):
             group.update({key: first[key] for key in estimate.RUNNING})
         group.update(k=1, weight_sum=0.0, effective_lr=group["lr"], train_mode=True)
 
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        adoption.prodigy_schedulefree(groups, self._mean_as_given)
+
+    def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
+        aside = not saved.values["train_mode"]
+        return [
+            {**shapes, "y": shapes["z"]} if aside and "z" in shapes else shapes
+            for shapes in super()._state_shapes(saved)
+        ]
+
     def _check_ready(self) -> None:
+        # Backward still needs the weights that the forward pass saw.
+        if self._loaded_in_eval and torch._C._current_graph_task_id() == -1:
+            self._loaded_in_eval = False
+            if not all(group["train_mode"] for group in self.param_groups):
+                self.train()
+                warnings.warn(
+                    "This state was saved in eval mode, so this step's gradients were taken at the "
+                    "averaged weights. For an exact resume, call optimizer.train() after loading.",
+                    stacklevel=1,
+                )
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError(
                 "ProdigyPlusScheduleFree is in eval mode, so the parameters hold the averaged "

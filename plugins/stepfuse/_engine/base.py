@@ -8,7 +8,8 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT
 
-from . import checkpoint, options
+from . import checkpoint, loading, options
+from .loading import SavedGroup, Shapes
 from .options import Check, OptionError
 
 Group: TypeAlias = dict[str, Any]
@@ -37,15 +38,21 @@ class CheckedOptimizer(torch.optim.Optimizer):
     _checks: ClassVar[Mapping[str, Check]]
     #: Options that no group may set to a value of its own.
     _shared: ClassVar[tuple[str, ...]] = ()
+    #: A group's running values without which a run cannot carry on.
+    _running: ClassVar[tuple[str, ...]] = ()
+    #: Keys that tell the groups of the published optimizer whose state `_adopt` takes.
+    _published_keys: ClassVar[tuple[str, ...]] = ()
 
     #: Whether the maths is the same when all tensors are joined into one vector.
     supports_flat_params: ClassVar[bool]
 
     _options_by_algorithm: ClassVar[dict[str, Mapping[str, Check]]] = {}
+    _published_keys_by_algorithm: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(cls) -> None:
         if "_checks" in vars(cls):
             cls._options_by_algorithm[cls._algorithm] = cls._checks
+            cls._published_keys_by_algorithm[cls._algorithm] = cls._published_keys
 
     def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
         given = {
@@ -68,9 +75,15 @@ class CheckedOptimizer(torch.optim.Optimizer):
     def _start_group(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
 
-    def _adopt(self, saved: Group, own: Group) -> Group | None:
-        """A published optimizer's saved group as one of ours, if its state can be carried on."""
-        return None
+    def _adopt(self, groups: list[SavedGroup]) -> None:
+        """Edit the published optimizer's saved groups and state into our form."""
+
+    def _resume(self, saved: SavedGroup) -> None:
+        """Edit a saved group, ours or adopted, once it has all its options."""
+
+    def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
+        """What each entry of a saved group must hold."""
+        raise NotImplementedError
 
     def _all_checks(self) -> dict[str, Check]:
         return {**self._checks, **_COMMON, **_EXECUTION}
@@ -128,32 +141,55 @@ class CheckedOptimizer(torch.optim.Optimizer):
             return {
                 "state": checkpoint.map_tensors(saved["state"], checkpoint.standalone),
                 "param_groups": [checkpoint.saved_group(group) for group in saved["param_groups"]],
+                checkpoint.STEPPED: sorted(key for key, entry in saved["state"].items() if entry),
             }
 
         with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take a copy of saved state, with its dtypes kept, on each parameter's device."""
-        saved: dict[str, Any] = {}
+        """Take a copy of saved state, with its dtypes kept, on each parameter's device.
+
+        It may be the published optimizer's. State that does not fit raises a ValueError, and
+        leaves the optimizer as it was.
+        """
+        states: dict[torch.Tensor, Any] = {}
 
         # torch would cast the state to each parameter's dtype, so it gets the groups alone.
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            saved.update(given)
-            groups = list(given["param_groups"])
-            for at, (group, own) in enumerate(zip(groups, self.param_groups, strict=False)):
-                adopted = None if "algorithm" in group else self._adopt(group, own)
-                groups[at] = checkpoint.loaded_group(adopted or group, own)
-            return {"state": {}, "param_groups": groups}
+            groups = self._fitted(given)
+            for group in groups:
+                for param, _key, state in group.entries:
+                    states[param] = checkpoint.copied(state, param.device)
+            return {"state": {}, "param_groups": [group.values for group in groups]}
 
         def install(_: torch.optim.Optimizer) -> None:
-            for old, new in zip(saved["param_groups"], self.param_groups, strict=True):
-                for index, param in zip(old["params"], new["params"], strict=True):
-                    if entry := saved["state"].get(index):
-                        self.state[param] = checkpoint.copied(entry, param.device)
+            self.state.update(states)
+            # A group that is added later must agree with the loaded ones.
+            self.defaults.update({name: self.param_groups[0][name] for name in self._shared})
 
         with (
             self.register_load_state_dict_pre_hook(withhold),
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _fitted(self, given: dict[str, Any]) -> list[SavedGroup]:
+        """Saved state in today's form, once it is known to fit. Changes nothing else."""
+        groups = loading.paired(given, self.param_groups)
+        if all(loading.was_written_with(group, self._published_keys) for group in groups):
+            try:
+                self._adopt(groups)
+            except KeyError as error:
+                raise ValueError(
+                    f"This state is missing its {error}. Use an intact checkpoint."
+                ) from None
+            for group in groups:
+                group.values["algorithm"] = self._algorithm
+        for group in groups:
+            loading.check_writer(group, self._published_keys_by_algorithm)
+            loading.complete(group, self._running, self._all_checks())
+            self._resume(group)
+            for entry, shapes in zip(group.entries, self._state_shapes(group), strict=True):
+                loading.check_entry(entry, shapes)
+        return groups

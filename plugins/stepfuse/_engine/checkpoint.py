@@ -10,7 +10,9 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 # Stands for an option that is a function, which safe loading could not read back.
-_FUNCTION = "<function>"
+FUNCTION = "<function>"
+# Lists the parameters that have state, so that a lost entry is not taken for an unused tensor.
+STEPPED = "stepped"
 
 
 def map_tensors(entry: Any, function: Callable[[Tensor], Any]) -> Any:
@@ -38,34 +40,9 @@ def standalone(view: Tensor) -> Tensor:
     )
 
 
+def plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
+
+
 def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, Tensor) and value.ndim == 0:
-            return value.item()
-        return _FUNCTION if callable(value) else value
-
-    return {key: plain(value) for key, value in group.items()}
-
-
-def loaded_group(saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A saved group, checked against the optimizer's own and with its functions put back."""
-    algorithm, version = saved.get("algorithm"), saved.get("format_version", 0)
-    if algorithm != own["algorithm"]:
-        writer = f"stepfuse's {algorithm}" if algorithm else "an optimizer outside stepfuse"
-        raise ValueError(
-            f"This state was saved by {writer}, and cannot be loaded into {own['algorithm']}. "
-            "Use that optimizer, or load the weights alone."
-        )
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format {version}, and this stepfuse reads formats up to "
-            f"{FORMAT_VERSION}. Upgrade stepfuse."
-        )
-    functions = [key for key, x in saved.items() if isinstance(x, str) and x == _FUNCTION]
-    for key in functions:
-        if not callable(own.get(key)):
-            raise ValueError(
-                f"This state was saved with a function as {key}. Pass the same function to the "
-                "constructor before loading it."
-            )
-    return {**saved, **{key: own[key] for key in functions}}
+    return {key: FUNCTION if callable(value) else plain(value) for key, value in group.items()}

@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import scalars
+from . import declared, scalars
 from .backend import Backend, require_triton
 from .base import CheckedOptimizer, Group
 from .hooks import Bucket, Hooks, default_bucket_size
+from .loading import SavedGroup, Shapes
 from .scalars import Scalar
 from .sums import Sums
 from .tasks import Coefficients, Slot, Task, Variant
@@ -208,6 +209,9 @@ class Optimizer(CheckedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         self._report_nonfinite()
         return super().state_dict()
+
+    def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
+        return declared.state_shapes(self, saved)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_execution": dict(self._execution)}
