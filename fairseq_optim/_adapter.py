@@ -47,6 +47,7 @@ class Adapter(FairseqOptimizer):
             ]
         construct: Any = self.core
         self._optimizer = construct(groups, **self.optimizer_config)
+        self._optimizer._logs_findings = True
         # Otherwise fairseq puts the checkpoint's tensors back over the ones we have loaded.
         self._optimizer.disable_mem_eff_fp16_loading_hack = True
 

@@ -34,6 +34,7 @@ class ProdigyScheduleFreeConfig(CommonConfig):
     beta3: Optional[float] = _option(None, "memory of d's statistics; none is sqrt(betas[1])")
     weight_decay_by_lr: bool = _option(True, "multiply the decay by the step size")
     d0: float = _option(1e-6, "first value of the step size d")
+    d_max: Optional[float] = _option(None, "a ceiling on d, which a resumed run takes too")
     d_coef: float = _option(1.0, "multiplies the estimate of d")
     d_limiter: bool = _option(True, "let d grow by at most 2^0.25 an update")
     prodigy_steps: int = _option(0, "if positive, freeze d from this update on")
@@ -66,6 +67,7 @@ class ProdigyConfig(CommonConfig):
     use_bias_correction: bool = _option(False, "apply Adam's bias correction")
     safeguard_warmup: bool = _option(False, "keep a warm-up from inflating d")
     d0: float = _option(1e-6, "first value of the step size d")
+    d_max: Optional[float] = _option(None, "a ceiling on d, which a resumed run takes too")
     d_coef: float = _option(1.0, "multiplies the estimate of d")
     growth_rate: float = _option(float("inf"), "most that d may be multiplied by in one update")
     slice_p: int = _option(1, "estimate d from every so-manyth element, to save memory")
@@ -102,6 +104,7 @@ class DAdaptAdanConfig(CommonConfig):
     no_prox: bool = _option(False, "decay as AdamW does, instead of by a proximal step")
     log_every: int = _option(0, "if positive, log the terms of d this often")
     d0: float = _option(1e-6, "first value of the step size d")
+    d_max: Optional[float] = _option(None, "a ceiling on d, which a resumed run takes too")
     growth_rate: float = _option(float("inf"), "most that d may be multiplied by in one update")
 
 

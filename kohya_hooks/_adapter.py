@@ -18,6 +18,8 @@ class InKohya(Optimizer):
     _trainer = Trainer()
     _obstacle: str | None = None
     _ranks: int | None = None
+    _given: tuple[str, ...] = ()
+    _logs_findings = True
 
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         self._trainer = Trainer.find()
@@ -25,6 +27,7 @@ class InKohya(Optimizer):
         if "lr" in options:
             options["lr"] = _arguments.rate(options["lr"])
         self._refuse_trainer_settings(options)
+        self._given = tuple(options)
         if self._trainer.setting("blocks_to_swap") and not self._trainer.setting("network_module"):
             # A block is swapped out as soon as its backward ends, so no update may wait.
             options["bucket_size"] = 1
@@ -36,6 +39,11 @@ class InKohya(Optimizer):
         if isinstance(param_group, dict) and "lr" in param_group:
             param_group["lr"] = _arguments.rate(param_group["lr"])
         super().add_param_group(param_group)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        asked = dict(self.param_groups[0])
+        super().load_state_dict(state_dict)
+        _report.warn_of_overridden(self, asked, self._given)
 
     def _end_step(self) -> None:
         super()._end_step()

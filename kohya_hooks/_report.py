@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 
+from stepfuse._algorithms.self_tuning import ADAM_SIZED
 from stepfuse._engine.checkpoint import map_tensors
 from stepfuse._engine.optimizer import Optimizer
 
 from ._trainer import Trainer
 
 logger = logging.getLogger("stepfuse")
-
-# A multiplier on d below this was almost certainly meant for Adam.
-_ADAM_SIZED = 0.02
 
 
 def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
@@ -29,7 +27,7 @@ def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
             name,
         )
     small = sorted(
-        {group["lr"] for group in optimizer.param_groups if 0 < group["lr"] < _ADAM_SIZED}
+        {group["lr"] for group in optimizer.param_groups if 0 < group["lr"] < ADAM_SIZED}
     )
     if "d" in first and small:
         logger.warning(
@@ -42,6 +40,18 @@ def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
         logger.warning("NAG has no momentum. For Kohya's SGDNesterov default, add momentum=0.9.")
     if ignored := _ignored_schedule(optimizer, trainer):
         logger.warning("%s.", ignored)
+
+
+def warn_of_overridden(optimizer: Optimizer, asked: dict[str, Any], given: Iterable[str]) -> None:
+    """After a resume. ``given`` names the options in optimizer_args."""
+    loaded = optimizer.param_groups[0]
+    for name in given:
+        if name != "lr" and name in asked and loaded[name] != asked[name]:
+            logger.warning(
+                "The resumed state's %s=%r overrides the %r that you asked for. To change it, "
+                "start from the saved weights without --resume.",
+                *(name, loaded[name], asked[name]),
+            )
 
 
 def _ignored_schedule(optimizer: Optimizer, trainer: Trainer) -> str | None:

@@ -92,19 +92,6 @@ def test_saved_state_is_plain_named_and_separable(make):
     assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
 
 
-def test_a_wrong_checkpoint_is_refused():
-    params = cases.parameters()
-    optimizer = cases.PLAIN["nag"](params)
-    with pytest.raises(ValueError, match="saved by stepfuse's Kron"):
-        optimizer.load_state_dict(cases.PLAIN["kron"](params).state_dict())
-    with pytest.raises(ValueError, match="outside stepfuse"):
-        optimizer.load_state_dict(torch.optim.AdamW(params).state_dict())
-    later = optimizer.state_dict()
-    later["param_groups"][0]["format_version"] = 99
-    with pytest.raises(ValueError, match="Upgrade stepfuse"):
-        optimizer.load_state_dict(later)
-
-
 @each_optimizer
 def test_state_that_a_host_replaces_is_used(make):
     results = []

@@ -12,19 +12,20 @@ from typing_extensions import Unpack
 from .._engine import options
 from .._engine.base import Group
 from .._engine.loading import SavedGroup
-from .._engine.optimizer import CommonOptions, Optimizer, Totals
+from .._engine.optimizer import CommonOptions, Totals
 from .._engine.options import OptionError
 from .._engine.scalars import scalar, total, where
 from .._engine.tasks import Coefficients
 from .._engine.trace import Trace
 from . import adoption
+from .self_tuning import SelfTuning, capped, check_d_max
 
 logger = logging.getLogger("stepfuse")
 
 _MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "s")
 
 
-class DAdaptAdan(Optimizer):
+class DAdaptAdan(SelfTuning):
     """Adan (Xie et al., arXiv:2208.06677) that finds its own step size d.
 
     d is estimated by D-Adaptation (Defazio and Mishchenko, arXiv:2301.07733), and is one
@@ -41,6 +42,7 @@ class DAdaptAdan(Optimizer):
         log_every: If positive, log d and its terms this often.
         d0: First value of d.
         growth_rate: Most that d may be multiplied by in one step.
+        d_max: A ceiling on d. On loading, one that is given here replaces the saved one.
         **common: See `Optimizer`.
 
     Example:
@@ -64,9 +66,11 @@ class DAdaptAdan(Optimizer):
         "no_prox": options.flag,
         "log_every": options.integer(0),
         "d0": options.positive,
+        "d_max": check_d_max,
         "growth_rate": options.number("a number, 1 or more", lambda x: x >= 1),
     }
-    _shared = ("log_every", "d0", "growth_rate")
+    _shared = ("log_every", "d0", "d_max", "growth_rate")
+    _overshoots = True
     _sum_names = ("G", "S", "L")
     _running = ("d", "gsq_weighted", "k", "idle")
     _published_keys = ("gsq_weighted", "no_prox")
@@ -85,6 +89,8 @@ class DAdaptAdan(Optimizer):
         log_every: int = 0,
         d0: float = 1e-6,
         growth_rate: float = math.inf,
+        *,
+        d_max: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
         given = dict(
@@ -95,6 +101,7 @@ class DAdaptAdan(Optimizer):
             no_prox=no_prox,
             log_every=log_every,
             d0=d0,
+            d_max=d_max,
             growth_rate=growth_rate,
         )
         super().__init__(params, {**given, **common})
@@ -109,6 +116,7 @@ class DAdaptAdan(Optimizer):
                     state[key].zero_()
 
     def _start_group(self, group: Group) -> None:
+        super()._start_group(group)
         first = self.param_groups[0]
         if group["betas"][2] != first["betas"][2]:
             raise OptionError("betas[2] weighs the one estimate of d, so all groups must share it.")
@@ -180,7 +188,7 @@ class DAdaptAdan(Optimizer):
         r = where(active, beta3 * r + (1 - beta3) * G, r)
         if any(group["lr"] > 0 for group in groups):
             estimate = ((S / (1 - beta3) - r) / L).at_most(d * first["growth_rate"])
-            d = where(active, d.at_least(estimate), d)
+            d = where(active, capped(d.at_least(estimate), first), d)
         idle = where(active | (idle < k), idle, idle + 1)
         for group in groups:
             group.update(d=d, gsq_weighted=r, idle=idle, k=k + 1)

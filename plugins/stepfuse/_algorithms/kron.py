@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -20,10 +19,12 @@ from .._engine.loading import SavedGroup
 from .._engine.optimizer import CommonOptions, Optimizer
 from .._engine.options import OptionError
 from .._engine.tasks import Coefficients, Slot, Task
-from .._engine.trace import Trace, stored_dtype
-from . import adoption, kron_factors
+from .._engine.trace import Trace
+from . import adoption, kron_factors, kron_memory
 
-_LARGE_FACTORS = 2**30  # bytes
+# Factors that are fitted to zero gradients grow without limit. They are for this many steps, as
+# published, since half of a LoRA starts with such gradients.
+_OPENING_STEPS = 10
 # Keeps these draws apart from each other and from those keyed on a parameter's index.
 _COIN, _DECAY = -1, -2
 
@@ -119,6 +120,8 @@ class Kron(Optimizer):
     }
     _published_keys = ("precond_lr", "max_size_triangular", "flatten")
 
+    _has_room = False
+
     supports_flat_params = False
     supports_memory_efficient_fp16 = False
 
@@ -184,14 +187,14 @@ class Kron(Optimizer):
                 "corrected_weight_decay=True needs decoupled_decay=True, and an lr above 0 in the "
                 "constructor."
             )
-        size = _factor_bytes(group)
-        if size > _LARGE_FACTORS and group["memory_save_mode"] != "one_diag":
-            smaller = _factor_bytes({**group, "memory_save_mode": "one_diag"})
-            warnings.warn(
-                f"Kron's factors for {len(group['params'])} tensors will take {size / 1e9:.1f} GB. "
-                f"With memory_save_mode='one_diag' they would take {smaller / 1e9:.2f} GB.",
-                stacklevel=1,
-            )
+        kron_memory.announce(group)
+        self._has_room = False
+
+    def _meet(self, params: list[Tensor]) -> None:
+        # Hosts move the parameters to their device after building the optimizer.
+        if not self._has_room:
+            kron_memory.require_room(self.param_groups, self.state)
+            self._has_room = True
 
     def _adopt(self, groups: list[SavedGroup]) -> None:
         adoption.kron(groups)
@@ -238,6 +241,7 @@ class Kron(Optimizer):
                 "mix": 1 - group["momentum"],
                 "debias": 1 / (1 - group["momentum"] ** phase.step),
                 "precond_lr": group["precond_lr"],
+                "opening": float(phase.step <= _OPENING_STEPS),
                 "keep": 1 - decay,
             },
         )
@@ -257,7 +261,8 @@ class Kron(Optimizer):
         if k.fits:
             fit = partial(kron_factors.fit_and_precondition, balance=k.balances)
             target = m if k.fit_momentum else t.grad
-            u = call(fit, m, target, t.supplied("probe"), t.if_healthy(k.precond_lr), *factors)
+            rate = t.if_healthy(k.precond_lr) * (t.grad.norm() > 0).at_least(k.opening)
+            u = call(fit, m, target, t.supplied("probe"), rate, *factors)
         else:
             u = call(kron_factors.precondition, m, *factors)
 
@@ -282,13 +287,3 @@ def _fitting_share(probability: float | Callable[[int], float] | None, done: int
 def _eye(shape: Shape, scale: float, params: Tensor) -> Tensor:
     diagonal = torch.full(shape[:1], scale, dtype=torch.float32, device=params.device)
     return diagonal.diag() if len(shape) == 2 else diagonal
-
-
-def _factor_bytes(group: Group) -> int:
-    layout = kron_factors.Layout.of(group)
-    return sum(
-        math.prod(shape) * (group["precond_dtype"] or stored_dtype(param.dtype)).itemsize
-        for param in group["params"]
-        if param.requires_grad
-        for shape in layout.factor_shapes(tuple(param.shape))
-    )

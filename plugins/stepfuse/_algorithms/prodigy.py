@@ -12,18 +12,19 @@ from typing_extensions import Unpack
 from .._engine import options
 from .._engine.base import Group
 from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import CommonOptions, Optimizer, Totals
+from .._engine.optimizer import CommonOptions, Totals
 from .._engine.options import OptionError
 from .._engine.scalars import Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace
 from . import adoption
 from .distance import back_to_start, note_zero_starts
+from .self_tuning import SelfTuning, capped, check_d_max
 
 _RUNNING = ("d", "d_peak", "d_numerator", "k")
 
 
-class Prodigy(Optimizer):
+class Prodigy(SelfTuning):
     """Adam that finds its own step size d (Mishchenko and Defazio, arXiv:2306.06101).
 
     d is one number for all groups, and ``group["d"] * group["lr"]`` is the rate applied. A step
@@ -44,6 +45,7 @@ class Prodigy(Optimizer):
         growth_rate: Most that d may be multiplied by in one step, after its first rise.
         fsdp_in_use: Must be False.
         slice_p: Estimate d from every ``slice_p``-th element, which saves memory.
+        d_max: A ceiling on d. On loading, one that is given here replaces the saved one.
         **common: See `Optimizer`.
 
     Example:
@@ -69,12 +71,13 @@ class Prodigy(Optimizer):
         "use_bias_correction": options.flag,
         "safeguard_warmup": options.flag,
         "d0": options.positive,
+        "d_max": check_d_max,
         "d_coef": options.positive,
         "growth_rate": options.number("a number, 1 or more", lambda x: x >= 1),
         "fsdp_in_use": options.flag,
         "slice_p": options.integer(1),
     }
-    _shared = ("beta3", "d0", "d_coef", "growth_rate")
+    _shared = ("beta3", "d0", "d_max", "d_coef", "growth_rate")
     _sum_names = ("a", "b")
     _running = _RUNNING
     _published_keys = ("d_numerator", "d_max", "safeguard_warmup", "decouple")
@@ -98,6 +101,8 @@ class Prodigy(Optimizer):
         growth_rate: float = math.inf,
         fsdp_in_use: bool = False,
         slice_p: int = 1,
+        *,
+        d_max: float | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
         given = dict(
@@ -110,6 +115,7 @@ class Prodigy(Optimizer):
             use_bias_correction=use_bias_correction,
             safeguard_warmup=safeguard_warmup,
             d0=d0,
+            d_max=d_max,
             d_coef=d_coef,
             growth_rate=growth_rate,
             fsdp_in_use=fsdp_in_use,
@@ -118,6 +124,7 @@ class Prodigy(Optimizer):
         super().__init__(params, {**given, **common})
 
     def _start_group(self, group: Group) -> None:
+        super()._start_group(group)
         if group["fsdp_in_use"]:
             raise OptionError("fsdp_in_use=True is not supported: train without FSDP's shards.")
         start = dict(zip(_RUNNING, (group["d0"], group["d0"], 0.0, 0.0), strict=True))
@@ -204,7 +211,7 @@ class Prodigy(Optimizer):
         peak = now["d_peak"].at_least(estimate)
         d = peak.at_most(where(d.equals(first["d0"]), peak, d) * first["growth_rate"])
         # b is 0 until there has been a gradient and a rate, and such steps do not count.
-        after = zip(_RUNNING, (d, peak, numerator, now["k"] + 1), strict=True)
+        after = zip(_RUNNING, (capped(d, first), peak, numerator, now["k"] + 1), strict=True)
         result = {key: where(b > 0, value, now[key]) for key, value in after}
         for group in groups:
             group.update(result)

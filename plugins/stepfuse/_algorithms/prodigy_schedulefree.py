@@ -15,17 +15,18 @@ from typing_extensions import Unpack
 from .._engine import options
 from .._engine.base import Group
 from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import EngineOptions, Optimizer, Totals
+from .._engine.optimizer import EngineOptions, Totals
 from .._engine.scalars import Number, Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from . import adoption, prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
 from . import prodigy_schedulefree_estimate as estimate
 from .distance import note_zero_starts
+from .self_tuning import SelfTuning
 
 T = TypeVar("T")
 
 
-class ProdigyPlusScheduleFree(Optimizer):
+class ProdigyPlusScheduleFree(SelfTuning):
     """Finds its own step size d, and needs no schedule.
 
     Prodigy (Mishchenko and Defazio, arXiv:2306.06101) with Schedule-Free (Defazio et al.,
@@ -65,6 +66,7 @@ class ProdigyPlusScheduleFree(Optimizer):
         behaviour: Follow prodigy-plus-schedule-free "2.0" or "1.9".
         stats_dtype: Precision of the statistics behind d, and of Muon. None means bfloat16 for
             float32 and bfloat16 parameters, as published.
+        d_max: A ceiling on d. On loading, one that is given here replaces the saved one.
         **common: See `Optimizer`.
 
     Example:
@@ -130,6 +132,7 @@ class ProdigyPlusScheduleFree(Optimizer):
         use_muon_pp: bool = False,
         behaviour: str = "2.0",
         stats_dtype: torch.dtype | str | None = None,
+        d_max: float | None = None,
         **common: Unpack[EngineOptions],
     ) -> None:
         given = dict(
@@ -139,6 +142,7 @@ class ProdigyPlusScheduleFree(Optimizer):
             weight_decay=weight_decay,
             weight_decay_by_lr=weight_decay_by_lr,
             d0=d0,
+            d_max=d_max,
             d_coef=d_coef,
             d_limiter=d_limiter,
             prodigy_steps=prodigy_steps,
@@ -199,10 +203,13 @@ class ProdigyPlusScheduleFree(Optimizer):
         prodigy_schedulefree_options.settle(defaults)
 
     def _start_group(self, group: Group) -> None:
+        super()._start_group(group)
         prodigy_schedulefree_options.check_group(group)
         first = self.param_groups[0]
         if group is first or first["split_groups"]:
             group.update(dict.fromkeys(estimate.RUNNING, 0.0), d=group["d0"], d_prev=group["d0"])
+        elif group["d_max"] != first["d_max"]:
+            raise options.OptionError("With split_groups=False all groups share d, and so d_max.")
         else:
             group.update({key: first[key] for key in estimate.RUNNING})
         group.update(k=1, weight_sum=0.0, effective_lr=group["lr"], train_mode=True)

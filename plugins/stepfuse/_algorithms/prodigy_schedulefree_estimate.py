@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from .._engine.base import Group
 from .._engine.scalars import Scalar, scalar, where
+from .self_tuning import capped
 
 RUNNING = ("d", "d_prev", "d_numerator", "max_d_numerator", "d_denom")
 
@@ -60,7 +61,7 @@ def advance(group: Group, a: Scalar, b: Scalar) -> dict[str, Scalar]:
             usable = b > 0
 
     return {
-        "d": where(usable, d.at_least(estimate), d),
+        "d": where(usable, capped(d.at_least(estimate), group), d),
         "d_prev": d,
         "d_numerator": numerator,
         "max_d_numerator": now["max_d_numerator"].at_least(numerator),

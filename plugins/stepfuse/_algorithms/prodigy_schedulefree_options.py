@@ -8,6 +8,7 @@ import warnings
 from .._engine import options
 from .._engine.base import Group
 from .._engine.options import Check, OptionError
+from .self_tuning import check_d_max
 
 logger = logging.getLogger("stepfuse")
 
@@ -20,6 +21,7 @@ CHECKS: dict[str, Check] = {
     "weight_decay": options.non_negative,
     "weight_decay_by_lr": options.flag,
     "d0": options.positive,
+    "d_max": check_d_max,
     "d_coef": options.positive,
     "d_limiter": options.flag,
     "prodigy_steps": options.integer(0),

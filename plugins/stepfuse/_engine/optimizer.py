@@ -15,8 +15,10 @@ from torch.optim.optimizer import ParamsT
 from . import declared, scalars
 from .backend import Backend, require_triton
 from .base import CheckedOptimizer, Group
+from .health import Finding, Monitor
 from .hooks import Bucket, Hooks, default_bucket_size
 from .loading import SavedGroup, Shapes
+from .readings import Reading
 from .scalars import Scalar
 from .sums import Sums
 from .tasks import Coefficients, Slot, Task, Variant
@@ -24,8 +26,6 @@ from .trace import Trace
 
 # Each group's total of each sum that the rule adds to.
 Totals: TypeAlias = Mapping[str, list[Scalar]]
-
-_REPORT_EVERY = 100
 
 
 class EngineOptions(TypedDict, total=False):
@@ -60,6 +60,10 @@ class Optimizer(CheckedOptimizer):
 
     #: The sums that the rule may add to.
     _sum_names: ClassVar[tuple[str, ...]] = ()
+    #: The values of a group whose product is the rate applied.
+    _rate_factors: ClassVar[tuple[str, ...]] = ("lr",)
+    #: For a host whose users read its log: diagnoses go there, instead of being warnings.
+    _logs_findings = False
     #: For a host that has each rank update its own tensors: sums a vector over ranks, in place.
     _reduce_across_ranks: Callable[[Tensor], object] | None = None
 
@@ -78,7 +82,7 @@ class Optimizer(CheckedOptimizer):
         self._hooks: Hooks | None = None
         self._waiting = False
         self._steps = 0
-        self._reported = 0.0
+        self._monitor = Monitor()
         self._open_step()
 
     def _open_step(self) -> None:
@@ -114,6 +118,10 @@ class Optimizer(CheckedOptimizer):
 
         Any `Scalar` that this leaves in a group is then evaluated to a 0-d tensor.
         """
+
+    def _diagnose(self, readings: list[Reading], monitor: Monitor) -> Iterator[Finding]:
+        """What the last hundred steps show to be wrong with the step size."""
+        return iter(())
 
     def _check_ready(self) -> None:
         """Raise if no tensor may be updated now."""
@@ -207,7 +215,7 @@ class Optimizer(CheckedOptimizer):
         self._hook(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
-        self._report_nonfinite()
+        self._monitor.report_skipped(self)
         return super().state_dict()
 
     def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
@@ -224,7 +232,7 @@ class Optimizer(CheckedOptimizer):
             self._hook(self._params())
         self._slots, self._layout = {}, []
         self._open_step()
-        self._reported = sum(float(group["nonfinite"]) for group in self.param_groups)
+        self._monitor = Monitor(sum(float(group["nonfinite"]) for group in self.param_groups))
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -307,6 +315,7 @@ class Optimizer(CheckedOptimizer):
                     "cannot use. Build its embedding with sparse=False."
                 )
         items = [item for item in items if not item[0].empty]
+        self._monitor.observe(self, items)
         states = [self.state[slot.param] for slot, _ in items]
         if not all(states):
             self._meet([s.param for (s, _), state in zip(items, states, strict=True) if not state])
@@ -348,8 +357,7 @@ class Optimizer(CheckedOptimizer):
         self._backend.end_step()
         self._open_step()
         self._steps += 1
-        if self._steps % _REPORT_EVERY == 0:
-            self._report_nonfinite()
+        self._monitor.end_step(self)
 
     def _evaluate(self, group: Group) -> None:
         pending = {key: x for key, x in group.items() if isinstance(x, Scalar)}
@@ -357,17 +365,3 @@ class Optimizer(CheckedOptimizer):
         for (key, formula), value in zip(pending.items(), values, strict=True):
             formula.become(value)
             group[key] = value
-
-    def _report_nonfinite(self) -> None:
-        if self._device.type == "meta":
-            return
-        count = float(sum(group["nonfinite"] for group in self.param_groups))
-        if count > self._reported:
-            warnings.warn(
-                f"{self._algorithm} has skipped {count:.0f} tensor updates whose gradient was NaN "
-                "or infinite. If this keeps growing the model is not learning: check the data, "
-                "the rate, and for float16 overflow.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        self._reported = count

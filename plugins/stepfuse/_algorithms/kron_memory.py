@@ -1,0 +1,80 @@
+"""What Kron's factors will take, worked out before they are allocated."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._engine.base import Group
+from .._engine.trace import stored_dtype
+from .kron_factors import Layout
+
+logger = logging.getLogger("stepfuse")
+
+_LARGE = 2**30  # bytes
+_MODES = ("smart_one_diag", "one_diag", "all_diag")
+
+
+def announce(group: Group) -> None:
+    members = [(group, param) for param in group["params"] if param.requires_grad]
+    size = _bytes(members)
+    start = f"Kron's factors for {len(members)} tensors will take"
+    if size <= _LARGE:
+        logger.info("%s %.2f MB.", start, size / 1e6)
+        return
+    mode = "all_diag" if group["memory_save_mode"] == "one_diag" else "one_diag"
+    smaller = _bytes(members, memory_save_mode=mode)
+    warnings.warn(
+        f"{start} {size / 1e9:.1f} GB. With memory_save_mode={mode!r} they would take "
+        f"{smaller / 1e9:.2f} GB.",
+        stacklevel=1,
+    )
+
+
+def require_room(groups: list[Group], state: Mapping[Tensor, Any]) -> None:
+    """Raise if the factors yet to be made cannot fit their devices."""
+    by_device = defaultdict(list)
+    for group in groups:
+        for param in group["params"]:
+            if param.requires_grad and not state.get(param):
+                by_device[param.device].append((group, param))
+    for device, members in by_device.items():
+        size, room = _bytes(members), _room(device)
+        if size > room:
+            sizes = {mode: _bytes(members, memory_save_mode=mode) for mode in _MODES}
+            fits = [f"{mode!r} ({n / 1e9:.2f} GB)" for mode, n in sizes.items() if n <= room]
+            advice = (
+                f"They would fit with memory_save_mode={' or '.join(fits)}."
+                if fits
+                else "No memory_save_mode would fit: free some memory, or train fewer tensors."
+            )
+            raise torch.OutOfMemoryError(
+                f"Kron's factors need {size / 1e9:.2f} GB, and {device} has room for at most "
+                f"{room / 1e9:.2f} GB. {advice}"
+            )
+
+
+def _bytes(members: Iterable[tuple[Group, Tensor]], **changes: Any) -> int:
+    return sum(
+        math.prod(shape) * (group["precond_dtype"] or stored_dtype(param.dtype)).itemsize
+        for group, param in members
+        for shape in Layout.of({**group, **changes}).factor_shapes(tuple(param.shape))
+    )
+
+
+def _room(device: torch.device) -> float:
+    """Free memory on a GPU. On a CPU it is all the memory, as caches can be dropped."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "cpu" and hasattr(os, "sysconf"):
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return math.inf
