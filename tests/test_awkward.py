@@ -87,6 +87,19 @@ def test_each_dtype_in_one_group_follows_the_float32_run(make):
         assert (got.float() - want).norm() < 0.1 * (want - before).norm()
 
 
+@pytest.mark.parametrize("name", ["nag", "adafactor", "kron"])  # d cannot leave the meta device
+def test_tensors_on_two_devices_in_one_group_each_keep_their_state_there(name):
+    plain, mixed = cases.parameters([(40, 3)] * 2), cases.parameters([(40, 3)] * 2)
+    mixed[0] = torch.nn.Parameter(mixed[0].detach().to("meta"))
+    for params in (plain, mixed):
+        optimizer = cases.PLAIN[name](params)
+        run(optimizer, params, range(3))
+    assert_same(mixed[1], plain[1])
+    for param in mixed:
+        tensors = filter(torch.is_tensor, optimizer.state[param].values())
+        assert {tensor.device for tensor in tensors} == {param.device}
+
+
 @each_variant
 def test_a_zero_rate_from_the_start_moves_nothing_and_spoils_nothing(make):
     params = cases.parameters([(7,), (40, 3)])

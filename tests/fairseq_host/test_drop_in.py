@@ -46,6 +46,28 @@ def test_follows_the_built_in_and_takes_over_its_checkpoint(name, flags, data, t
     assert_follows(switched, theirs, start)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("prodigy", "prodigy_schedulefree"), ("classic_prodigy", "prodigy"), ("adan", "dadapt_adan")],
+)
+def test_takes_over_from_a_published_optimizer_in_a_users_wrapper(theirs, ours, data, tmp_path):
+    def state(folder):
+        saved = load(folder)["last_optimizer_state"]
+        return saved["state"][0], saved["param_groups"][0]["d"]
+
+    flags = "--lr 1 --activation-fn gelu"
+    wrapped = f"{flags} --user-dir {Path(__file__).parent}/published_plugin"
+    unbroken, switched = tmp_path / "unbroken", tmp_path / "switched"
+    train(data, unbroken, f"{wrapped} --optimizer published_{theirs}", 8)
+    train(data, switched, f"{wrapped} --optimizer published_{theirs}", 4)
+    key = "z" if theirs == "prodigy" else "exp_avg"  # the saved models differ in mode
+    before = state(switched)[0][key]
+    train(data, switched, f"{flags} --optimizer {ours}", 8)
+    (got, d), (want, their_d) = state(switched), state(unbroken)
+    assert (got[key] - want[key]).norm() < 0.01 * (want[key] - before).norm()
+    assert d == pytest.approx(their_d, rel=0.01)
+
+
 def test_takes_over_the_flat_state_that_fp16_saves(data, tmp_path):
     flags = "--lr 0.05 --fp16 --fp16-init-scale 4 --fp16-no-flatten-grads"
     shaped, flat = tmp_path / "shaped", tmp_path / "flat"

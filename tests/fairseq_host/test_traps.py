@@ -57,6 +57,22 @@ def test_a_flag_that_the_checkpoint_overrides_is_reported(data, tmp_path):
     )
 
 
+def test_a_leap_of_d_is_logged_and_a_ceiling_can_be_added_on_resuming(data, tmp_path):
+    flags = "--optimizer dadapt_adan --lr 1"
+    (line,) = (x for x in train(data, tmp_path, flags, 100).splitlines() if "WARNING" in x)
+    assert "growth_rate=1.05" in line
+    output = train(data, tmp_path, f"{flags} --d-max 0.002", 102)
+    assert [float(row["d"]) for row in logged(output)] == [0.002, 0.002]
+    assert "WARNING" not in output
+
+
+def test_a_built_in_optimizers_checkpoint_is_refused_with_the_way_out(data, tmp_path):
+    train(data, tmp_path, "--optimizer adam --lr 1e-3", 1)
+    output = train(data, tmp_path, PRODIGY, 2, fails=True)
+    assert "outside stepfuse" in output
+    assert "--reset-optimizer" in output
+
+
 def test_another_optimizers_checkpoint_is_refused_under_fp16(data, tmp_path):
     train(data, tmp_path, f"{chosen('kron')} --fp16 --fp16-init-scale 4", 1)
     assert "saved by stepfuse's Kron" in train(data, tmp_path, f"{PRODIGY} --fp16", 2, fails=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import importlib
 import math
 import types
 
@@ -12,7 +13,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import cases
-import kohya_hooks
 
 SETTINGS = {
     "ProdigyPlusScheduleFree": (1.0, ["d0=1e-3"]),
@@ -30,6 +30,7 @@ def settings(name="ProdigyPlusScheduleFree", *more_args, **changes):
         optimizer_type=f"kohya_hooks.{name}",
         optimizer_args=[*optimizer_args, *more_args],
         learning_rate=rate,
+        lora_plus=2,
         lr_scheduler="constant",
         lr_warmup_steps=0,
         max_grad_norm=0.0,
@@ -77,9 +78,10 @@ class Network(nn.Module):
 
 def get_optimizer(args, groups):
     options = {k: ast.literal_eval(v) for k, v in (x.split("=") for x in args.optimizer_args)}
-    cls = getattr(kohya_hooks, args.optimizer_type.split(".")[-1])
+    module, name = args.optimizer_type.rsplit(".", 1)
+    cls = getattr(importlib.import_module(module), name)
     optimizer = cls(groups, lr=args.learning_rate, **options)
-    optimizer.train()
+    getattr(optimizer, "train", list)()
     return optimizer
 
 
@@ -94,7 +96,10 @@ def _train(args, calls_eval):
     network = Network()
     groups = [
         {"params": {"a": network.unused, **dict(enumerate(network.downs))}.values()},
-        {"params": dict(enumerate(network.ups)).values(), "lr": 2 * args.learning_rate},  # LoRA+
+        {
+            "params": dict(enumerate(network.ups)).values(),
+            "lr": args.lora_plus * args.learning_rate,
+        },
     ]
     raw = get_optimizer(args, groups)
     switches = calls_eval and args.optimizer_type.endswith("ScheduleFree")

@@ -134,6 +134,46 @@ def test_save_state_and_resume(name, script, calls_eval, tmp_path):
     assert_same(resumed.final, whole.final)
 
 
+@pytest.mark.parametrize(
+    ("name", "package"),
+    [(PRODIGY, "prodigyplus"), ("Prodigy", "prodigyopt"), ("DAdaptAdan", "dadaptation")],
+)
+def test_resume_from_the_published_optimizers_state(name, package, tmp_path):
+    # Two of the releases cannot give groups their own rates.
+    theirs = f"{package}.{name}"
+    whole = train(settings(name, optimizer_type=theirs, save_state=tmp_path, lora_plus=1))
+    resumed = train(settings(name, FUSED, resume=tmp_path, lora_plus=1))
+    got, want, before = (
+        torch.cat([x.flatten() for x in each])
+        for each in (resumed.final, whole.final, whole.saved[4])
+    )
+    assert (got - want).norm() < 0.01 * (want - before).norm()
+
+
+def test_a_resume_takes_d_max_and_reports_the_arguments_that_it_overrides(tmp_path, caplog):
+    train(settings(save_state=tmp_path, max_train_steps=4))
+    caplog.clear()
+    resumed = train(settings(PRODIGY, "d_max=1.1e-3", "d_coef=2", resume=tmp_path))
+    assert [float(group["d"]) for group in resumed.optimizer.param_groups] == [1.1e-3] * 2
+    (warning,) = (x.message for x in caplog.records if x.levelno >= logging.WARNING)
+    assert "d_coef=1.0 overrides the 2.0" in warning
+
+
+@pytest.mark.filterwarnings("ignore:.*has skipped")
+@pytest.mark.parametrize(
+    ("gradient", "level", "words"),
+    [(torch.nan, logging.ERROR, "keep being NaN"), (0.0, logging.WARNING, "all zero")],
+)
+def test_a_sick_run_is_told_in_the_log(gradient, level, words, caplog):
+    (param,) = cases.parameters([(7,)])
+    optimizer = kohya_hooks.Prodigy([param], lr=1.0, fused_back_pass=True)
+    caplog.clear()
+    for _ in range(100):
+        param.backward(torch.full_like(param, gradient))
+        optimizer.step()
+    assert [words in x.message for x in caplog.records if x.levelno == level] == [True]
+
+
 @each_name
 def test_weights_may_be_swapped_out_between_steps(name):
     rate, _ = SETTINGS[name]

@@ -267,6 +267,28 @@ def test_save_state_and_resume(script, images, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("theirs", "name", "options"),
+    [
+        (f"prodigyplus.{PRODIGY}", PRODIGY, "d0=1e-3"),
+        ("Prodigy", "Prodigy", "d0=1e-3"),
+        ("DAdaptAdan", "DAdaptAdan", "d0=1e-2"),
+        ("Adafactor", "Adafactor", "relative_step=True"),
+    ],
+)
+def test_resume_from_the_published_optimizers_state(theirs, name, options, images, tmp_path):
+    flags = f"--learning_rate 1 --optimizer_args {options} --optimizer_type"
+    kohya("train_network.py", images, tmp_path / "start", f"--save_state {flags} {theirs}")
+    flags = f"--resume {tmp_path}/start/out-state --max_train_steps 8 {flags}"
+    kohya("train_network.py", images, tmp_path / "theirs", f"{flags} {theirs}")
+    kohya("train_network.py", images, tmp_path / "ours", f"{flags} kohya_hooks.{name}")
+    before, want, got = (
+        torch.cat([x.flatten() for _, x in sorted(saved(tmp_path / folder).items())])
+        for folder in ("start", "theirs", "ours")
+    )
+    assert (got - want).norm() < 0.01 * (want - before).norm()
+
+
+@pytest.mark.parametrize(
     "options",
     ["", "--optimizer_args relative_step=False", "--optimizer_args warmup_init=True beta1=0.9"],
 )
