@@ -18,6 +18,7 @@ class InKohya(Optimizer):
     _trainer = Trainer()
     _obstacle: str | None = None
     _ranks: int | None = None
+    _averages_in_hook = True
     _given: tuple[str, ...] = ()
     _logs_findings = True
 

@@ -50,8 +50,8 @@ def run_ranks(function, *args, environments=({},), timeout=180):
         ]
 
 
-def two_ranks():
-    """The environment of each of two ranks that meet on the loopback address."""
+def ranks_on_loopback(count=2):
+    """The environment of each rank."""
     import socket
 
     with socket.socket() as free:
@@ -59,6 +59,12 @@ def two_ranks():
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
     return [
-        {**shared, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank}
-        for rank in "01"
+        {
+            **shared,
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+            "RANK": rank,
+            "LOCAL_RANK": rank,
+        }
+        for rank in map(str, range(count))
     ]

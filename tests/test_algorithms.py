@@ -135,7 +135,7 @@ def test_adafactor_says_when_it_ignores_a_rate():
 def test_adan_logs_d_when_asked(caplog):
     params = cases.parameters()
     with caplog.at_level(logging.INFO, "stepfuse"):
-        run(DAdaptAdan(params, log_every=2), params, range(4))
+        run(DAdaptAdan(params, log_every=2, backend="torch"), params, range(4))
     assert [message.split(" d=")[0] for message in caplog.messages] == ["step 0:", "step 2:"]
 
 

@@ -8,7 +8,8 @@ import torch
 
 import cases
 import stepfuse
-from cases import assert_same, each_optimizer, each_variant, run
+from cases import assert_same, run
+from marks import each_optimizer, each_variant
 
 
 @each_variant

@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import cases
 import stepfuse
-from cases import assert_same, each_optimizer, each_variant, run, snapshot
+from cases import assert_same, run, snapshot
+from marks import each_optimizer, each_variant
 from test_contract import saved_and_loaded
 
 SHAPES = [(), (7,), (40, 3)]

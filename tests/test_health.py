@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 import cases
 import stepfuse
-from cases import each_optimizer, run
+from cases import run
+from marks import each_optimizer
 
 SELF_TUNING = {
     name: make for name, make in cases.PLAIN.items() if "d0" in make(cases.parameters()).defaults

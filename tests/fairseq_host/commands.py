@@ -11,7 +11,7 @@ import sys
 import torch
 
 from cases import assert_same
-from forking import run_ranks, two_ranks
+from forking import ranks_on_loopback, run_ranks
 
 RATES = {
     "prodigy_schedulefree": "--lr 1 --d0 1e-3",
@@ -62,7 +62,7 @@ def fairseq(command, flags, fails=False, environments=({},)):
 def train(data, folder, flags, updates=6, ranks=1, fails=False):
     environments = [{}]
     if ranks == 2:
-        environments = [{**each, "WEIGHTS_TO": str(folder)} for each in two_ranks()]
+        environments = [{**each, "WEIGHTS_TO": str(folder)} for each in ranks_on_loopback()]
         flags += " --distributed-backend gloo --distributed-no-spawn"
     common = f"{data} {MODEL} --save-dir {folder} --max-update {updates}"
     return fairseq("train", f"{common} {flags}", fails, environments)

@@ -10,7 +10,7 @@ from commands import RATES, fairseq
 each_name = pytest.mark.parametrize("name", RATES)
 
 # fairseq clips and averages after backward, so nothing can be updated inside it.
-# Prodigy's fsdp_in_use has only its default.
+# Prodigy's fsdp_in_use is for a sharding that fairseq_optim refuses.
 NO_FLAG = {"fused_back_pass", "bucket_size", "fsdp_in_use"}
 # Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
 SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import cases
 import kohya_hooks
 from cases import assert_same
-from forking import run_ranks, two_ranks
+from forking import ranks_on_loopback, run_ranks
 from loop import SETTINGS, settings, train
 
 each_name = pytest.mark.parametrize("name", SETTINGS)
@@ -70,7 +70,7 @@ def _on_two_ranks(folder, changes):
     ids=["lora", "full-model"],
 )
 def test_two_ranks(changes, tmp_path):
-    for outcome in run_ranks(_on_two_ranks, tmp_path, changes, environments=two_ranks()):
+    for outcome in run_ranks(_on_two_ranks, tmp_path, changes, environments=ranks_on_loopback()):
         assert outcome.code == 0, outcome.output
         assert ("Set num_processes=1" in outcome.output) == ("network_module" in changes)
     for name in SETTINGS:

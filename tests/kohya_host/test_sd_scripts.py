@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cases import assert_same
-from forking import run_ranks, two_ranks
+from forking import ranks_on_loopback, run_ranks
 from kohya_hooks import _launcher
 from loop import SETTINGS
 from test_settings import CONFIGS, REFUSED, published_entries
@@ -106,7 +106,9 @@ def common(images, folder):
 def kohya(script, images, folder, flags, launcher=False, ranks=1, fails=False):
     folder.mkdir(exist_ok=True)
     flags = common(images, folder) + (f"{LORA} " if "network" in script else "") + flags
-    environments = [{**x, "ACCELERATE_USE_CPU": "1"} for x in two_ranks()] if ranks == 2 else [{}]
+    environments = (
+        [{**x, "ACCELERATE_USE_CPU": "1"} for x in ranks_on_loopback()] if ranks == 2 else [{}]
+    )
     outcomes = run_ranks(
         _main, script, flags, folder, launcher, environments=environments, timeout=500
     )

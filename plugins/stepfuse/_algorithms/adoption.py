@@ -64,9 +64,7 @@ def _prodigy_schedulefree_tensor(state: dict[str, Any], values: dict[str, Any]) 
     if values["use_speed"] and values["behaviour"] == "2.0":
         scalars |= {key: state.get(key, start) for key, start in _SPEED.items()}
     state.update({key: torch.tensor(float(x), dtype=torch.float32) for key, x in scalars.items()})
-    if not values["train_mode"] and "z" in state:
-        # The training weights were not kept. With z in their place, `train` converts back.
-        state["y"] = state["z"]
+    state["y"] = None  # the training weights were not kept
 
 
 def prodigyopt(groups: list[SavedGroup]) -> None:

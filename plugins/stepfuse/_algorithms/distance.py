@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._distributed.shards import is_sharded
 from .._engine.graph import Value
 from .._engine.trace import Trace
 
 
 def note_zero_starts(params: list[Tensor], state: Mapping[Tensor, dict[str, Any]]) -> None:
-    """A tensor that starts at zero, like half of a LoRA, needs no copy of its start."""
-    for device in {param.device for param in params if not param.is_meta}:
+    """A tensor that starts at zero, like half of a LoRA, needs no copy of its start.
+
+    A shard cannot tell, so it keeps one.
+    """
+    for param in params:
+        state[param]["zero_start"] = False
+    params = [param for param in params if not param.is_meta and not is_sharded(param)]
+    for device in {param.device for param in params}:
         here = [param for param in params if param.device == device]
         nonzero = torch.stack([param.any() for param in here]).tolist()
         for param, has_values in zip(here, nonzero, strict=True):
@@ -27,8 +33,4 @@ def back_to_start(t: Trace, w: Value, stride: int, dtype: torch.dtype, zero_star
     here = w.every(stride)
     if zero_start:
         return 0 - here
-    return t.sampled_state("p0", dtype, stride, partial(_sample, stride=stride)) - here
-
-
-def _sample(params: Tensor, stride: int) -> Tensor:
-    return params if stride == 1 else params.reshape(len(params), -1)[:, ::stride]
+    return t.sampled_state("p0", dtype, stride, lambda params: params) - here

@@ -13,7 +13,6 @@ from .._engine import options
 from .._engine.base import Group
 from .._engine.loading import SavedGroup, Shapes
 from .._engine.optimizer import CommonOptions, Totals
-from .._engine.options import OptionError
 from .._engine.scalars import Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace
@@ -43,7 +42,8 @@ class Prodigy(SelfTuning):
         d0: First value of d.
         d_coef: Multiplies the estimate of d.
         growth_rate: Most that d may be multiplied by in one step, after its first rise.
-        fsdp_in_use: Must be False.
+        fsdp_in_use: Each rank holds different parameters, and d is found from all. FSDP is
+            recognised without it.
         slice_p: Estimate d from every ``slice_p``-th element, which saves memory.
         d_max: A ceiling on d. On loading, one that is given here replaces the saved one.
         **common: See `Optimizer`.
@@ -80,6 +80,7 @@ class Prodigy(SelfTuning):
     _shared = ("beta3", "d0", "d_max", "d_coef", "growth_rate")
     _sum_names = ("a", "b")
     _running = _RUNNING
+    _thrifty = ("zero_start",)
     _published_keys = ("d_numerator", "d_max", "safeguard_warmup", "decouple")
 
     supports_flat_params = True
@@ -125,8 +126,6 @@ class Prodigy(SelfTuning):
 
     def _start_group(self, group: Group) -> None:
         super()._start_group(group)
-        if group["fsdp_in_use"]:
-            raise OptionError("fsdp_in_use=True is not supported: train without FSDP's shards.")
         start = dict(zip(_RUNNING, (group["d0"], group["d0"], 0.0, 0.0), strict=True))
         group.update({key: self.param_groups[0].get(key, value) for key, value in start.items()})
 
@@ -141,7 +140,7 @@ class Prodigy(SelfTuning):
                     state[key] = state[key].reshape(param.shape)
 
     def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
-        # A tensor that has only ever had a rate of 0 has no moments yet.
+        # A tensor that has only ever had a rate of 0 may have been saved without moments.
         return [
             shapes if any(isinstance(x, Tensor) for x in state.values()) else {}
             for state, shapes in zip(saved.states(), super()._state_shapes(saved), strict=True)
@@ -180,21 +179,22 @@ class Prodigy(SelfTuning):
 
     @staticmethod
     def _rule(t: Trace, k: Any) -> None:
-        if not k.moves:
-            return
         p = t.param
+        s = t.sampled_state("s", t.state_dtype, k.stride)
+        back = back_to_start(t, p, k.stride, t.state_dtype, k.zero_start)
+        v = t.state("exp_avg_sq", t.state_dtype)
+        m = t.state("exp_avg", t.state_dtype) if k.momentum else None
+        if not k.moves:  # torch.distributed.checkpoint makes state by a step at a rate of 0
+            return
         g = t.grad + k.decay * p if k.decays and not k.decoupled else t.grad
 
         sample = g.every(k.stride)
-        s = t.sampled_state("s", t.state_dtype, k.stride)
-        t.add_to("a", (back_to_start(t, p, k.stride, t.state_dtype, k.zero_start) * sample).sum())
+        t.add_to("a", (back * sample).sum())
         t.add_to("b", t.store(s, k.beta3 * s + k.gamma * sample).abs().sum())
 
         u = k.d * g
-        v = t.state("exp_avg_sq", t.state_dtype)
         v = t.store(v, v.lerp(u * u, k.mix2))
-        if k.momentum:
-            m = t.state("exp_avg", t.state_dtype)
+        if m is not None:
             u = t.store(m, m.lerp(u, k.mix1))
         kept = k.keep * p if k.decays and k.decoupled else p
         t.store(p, kept - k.h * (u / (v.sqrt() + k.d_eps)))

@@ -85,6 +85,7 @@ class ProdigyPlusScheduleFree(SelfTuning):
     _checks = prodigy_schedulefree_options.CHECKS
     _shared = ("behaviour", "split_groups", "split_groups_mean")
     _sum_names = ("a", "b", "moved")
+    _thrifty = ("zero_start", "frozen")
     _running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")
     _published_keys = ("d_numerator", "train_mode", "prodigy_steps")
     _rule = staticmethod(prodigy_schedulefree_rule.update)
@@ -216,6 +217,17 @@ class ProdigyPlusScheduleFree(SelfTuning):
 
     def _adopt(self, groups: list[SavedGroup]) -> None:
         adoption.prodigy_schedulefree(groups, self._mean_as_given)
+
+    def _make_uniform(self, state: dict[str, Any]) -> None:
+        state["y"] = None
+
+    def _resume(self, saved: SavedGroup) -> None:
+        super()._resume(saved)
+        for state in saved.states():
+            if state.get("y", ...) is None:
+                del state["y"]
+                if "z" in state and not saved.values["train_mode"]:
+                    state["y"] = state["z"]  # with z in its place, `train` converts back
 
     def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
         aside = not saved.values["train_mode"]

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from .._distributed.shards import drop_gathered_copies, local, own_rows, sharded_like
 from .._engine.base import Group
 from .._engine.driver import chunks
 from .._engine.graph import Value
@@ -59,23 +60,27 @@ def move(t: Trace, k: Any, u: Value, when: Value | None) -> None:
 @torch.no_grad()
 def show_average(group: Group, state: State, spare_device: str | None = None) -> None:
     """Put x in the parameters, and keep y, which rounding could not recover."""
+    drop_gathered_copies(group["params"])
     for params in _batches(group, state, "z"):
-        y = torch.stack(params)
+        rows = [*map(local, params)]
+        y = torch.stack(rows)
         x = _towards(y, _stacked(params, state, "z"), 1 - 1 / group["betas"][0])
-        torch._foreach_copy_(params, x.unbind())
+        torch._foreach_copy_(rows, x.unbind())
         for param, kept in zip(params, y.to(spare_device or y.device).unbind(), strict=True):
-            state[param]["y"] = kept
+            state[param]["y"] = sharded_like(kept, param)
 
 
 @torch.no_grad()
 def show_training_point(group: Group, state: State) -> None:
     """Put y back: exactly, except where the weights were changed during evaluation."""
     beta1 = group["betas"][0]
+    drop_gathered_copies(group["params"])
     for params in _batches(group, state, "y"):
-        x, z = torch.stack(params), _stacked(params, state, "z")
+        rows = [*map(local, params)]
+        x, z = torch.stack(rows), _stacked(params, state, "z")
         y = _stacked(params, state, "y").to(x.dtype)  # some hosts widen what they save
         untouched = x == _towards(y, z, 1 - 1 / beta1)
-        torch._foreach_copy_(params, torch.where(untouched, y, _towards(x, z, 1 - beta1)).unbind())
+        torch._foreach_copy_(rows, torch.where(untouched, y, _towards(x, z, 1 - beta1)).unbind())
         for param in params:
             del state[param]["y"]
 
@@ -120,13 +125,17 @@ def _towards(start: Tensor, z: Tensor, weight: float) -> Tensor:
 
 
 def _stacked(params: list[Tensor], state: State, key: str) -> Tensor:
-    return torch.stack([state[param][key] for param in params]).to(params[0].device)
+    return torch.stack([own_rows(state[param][key], param) for param in params]).to(
+        params[0].device
+    )
 
 
 def _batches(group: Group, state: State, key: str) -> Iterator[list[Tensor]]:
     alike = defaultdict(list)
     for param in dict.fromkeys(group["params"]):
         if key in state.get(param, ()):
-            alike[param.shape, param.dtype, param.device, state[param][key].device].append(param)
+            alike[local(param).shape, param.dtype, param.device, state[param][key].device].append(
+                param
+            )
     for (shape, _, device, _), params in alike.items():
-        yield from chunks(params, shape.numel(), device)
+        yield from chunks(params, max(1, shape.numel()), device)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from .._distributed.driver import ShardDriver
 from .._triton import bookkeeping, runtime, trial
 from .._triton.driver import Job, TritonDriver
 from .._triton.plan import Plan, plan_for
@@ -40,12 +41,16 @@ def require_triton(device: torch.device) -> None:
 class Backend:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._torch, self._triton = TorchDriver(), TritonDriver()
+        self._torch, self._triton, self._shards = TorchDriver(), TritonDriver(), ShardDriver()
         self._plans: dict[Hashable, Plan | None] = {}
         self._has_kernels: set[torch.device] = set()
         self._said: set[str] = set()
 
     def run(self, tasks: list[Task], sums: Sums, supply: Supply) -> None:
+        if shards := [task for task in tasks if task.slot.sharded]:
+            self._say("sharded tensors have no kernels", logging.INFO)
+            self._shards.run(shards, sums)
+            tasks = [task for task in tasks if not task.slot.sharded]
         jobs = []
         for block, alike in batches(tasks):
             plan = self._plan(alike[0], block, sums.names)
@@ -89,6 +94,6 @@ class Backend:
         return plan
 
     def _say(self, reason: str, level: int) -> None:
-        if reason not in self._said:
+        if reason not in self._said and self._name != "torch":
             self._said.add(reason)
             logger.log(level, "stepfuse uses torch instead of Triton: %s.", reason)

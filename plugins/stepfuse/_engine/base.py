@@ -81,6 +81,9 @@ class CheckedOptimizer(torch.optim.Optimizer):
     def _resume(self, saved: SavedGroup) -> None:
         """Edit a saved group, ours or adopted, once it has all its options."""
 
+    def _lay_out(self, saved: SavedGroup) -> None:
+        """Convert between the layouts of whole and of sharded state."""
+
     def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
         """What each entry of a saved group must hold."""
         raise NotImplementedError
@@ -157,7 +160,7 @@ class CheckedOptimizer(torch.optim.Optimizer):
 
         # torch would cast the state to each parameter's dtype, so it gets the groups alone.
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
-            groups = self._fitted(given)
+            groups = self._fitted(given, self.param_groups)
             for group in groups:
                 for param, _key, state in group.entries:
                     states[param] = checkpoint.copied(state, param.device)
@@ -174,9 +177,9 @@ class CheckedOptimizer(torch.optim.Optimizer):
         ):
             super().load_state_dict(state_dict)
 
-    def _fitted(self, given: dict[str, Any]) -> list[SavedGroup]:
+    def _fitted(self, given: dict[str, Any], own: list[Group]) -> list[SavedGroup]:
         """Saved state in today's form, once it is known to fit. Changes nothing else."""
-        groups = loading.paired(given, self.param_groups)
+        groups = loading.paired(given, own)
         if all(loading.was_written_with(group, self._published_keys) for group in groups):
             try:
                 self._adopt(groups)
@@ -190,6 +193,7 @@ class CheckedOptimizer(torch.optim.Optimizer):
             loading.check_writer(group, self._published_keys_by_algorithm)
             loading.complete(group, self._running, self._all_checks())
             self._resume(group)
+            self._lay_out(group)
             for entry, shapes in zip(group.entries, self._state_shapes(group), strict=True):
                 loading.check_entry(entry, shapes)
         return groups

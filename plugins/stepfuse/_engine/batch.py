@@ -32,7 +32,7 @@ def run_batch(
     """Update ``tasks`` and their stacked ``state``; return each tensor's share of each sum."""
     trace = program.trace
     params = [task.slot.param for task in tasks]
-    dithered = [out for out in program.outputs if _is_dithered(out.old, trace, tasks[0])]
+    dithered = [out for out in program.outputs if is_dithered(out.old, trace, tasks[0])]
     device = params[0].device
     shape = trace.true_shape if program.slabs is None else (chunk_elements(device),)
     buffers = len(program.scratch) + bool(dithered)
@@ -41,7 +41,7 @@ def run_batch(
     for register, buffer in zip(program.scratch, scratch, strict=False):
         registers[register] = buffer.tensor
 
-    numbers = _numbers(tasks, trace)
+    numbers = numbers_of(tasks, trace)
     for source in program.inputs:
         op, name = source.value.op, source.value.detail
         if op == "number":
@@ -71,7 +71,9 @@ def run_batch(
         program.slabs.run(registers, large, program.scratch, chunk_elements(device))
 
     if dithered:
-        _round_stochastically([registers[out.register] for out in dithered], scratch[-1], tasks)
+        round_stochastically(
+            [registers[out.register] for out in dithered], scratch[-1].tensor, tasks
+        )
     for output in program.outputs:
         if output.old.op == "state":
             state[output.old.detail].copy_(registers[output.register])
@@ -90,7 +92,7 @@ def _stack_of(output: Output, result: Tensor, scratch: list[Stack], trace: Trace
     return Stack(result, trace.true_shape) if output.scratch is None else scratch[output.scratch]
 
 
-def _numbers(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
+def numbers_of(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
     """The coefficients: shared where the tensors agree, and otherwise one for each."""
     first, device = tasks[0].coefficients, tasks[0].slot.param.device
     numbers = first.placed(trace.wide, device)
@@ -104,21 +106,25 @@ def _numbers(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
     return numbers
 
 
-def _is_dithered(old: Value, trace: Trace, task: Task) -> bool:
+def is_dithered(old: Value, trace: Trace, task: Task) -> bool:
     if trace.dtype != torch.bfloat16 or not task.variant.stochastic:
         return False
     return old.op == "param" or trace.states[old.detail].stochastic
 
 
-def _round_stochastically(results: list[Tensor], spare: Stack, tasks: list[Task]) -> None:
+def round_stochastically(
+    results: list[Tensor], spare: Tensor, tasks: list[Task], first_row: int = 0
+) -> None:
     """Round float32 to bfloat16 values, up with a probability equal to the fraction dropped.
 
     Copies of the weights share their noise, so that rounding does not drive them apart.
     """
-    noise = spare.tensor.view(torch.int32)
+    noise = spare.view(torch.int32)
     steps = [task.state["step"] for task in tasks]
     step_keys = {step: randomness.key(tasks[0].variant.seed, step) for step in set(steps)}
     keys = [task.random_key() for task in tasks]
+    if first_row:  # of a shard
+        keys = [randomness.key(key, first_row) for key in keys]
     randomness.fill_bits(noise, keys, [step_keys[step] for step in steps])
     for result in results:
         result.view(torch.int32).add_(noise).bitwise_and_(-0x10000)

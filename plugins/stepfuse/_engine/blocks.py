@@ -90,7 +90,9 @@ class Block:
         entries = [read(state, key) for state in self._states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
-                stack.copy_(spec.start(torch.stack(self._params)))
+                start = spec.start(torch.stack(self._params))
+                sampled = spec.stride > 1
+                stack.copy_(start.reshape(len(self), -1)[:, :: spec.stride] if sampled else start)
             else:
                 stack.fill_(spec.start)
         views = stack.unbind()

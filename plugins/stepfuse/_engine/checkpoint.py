@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._distributed.shards import is_sharded
+
 FORMAT_VERSION = 1
 # Stands for an option that is a function, which safe loading could not read back.
 FUNCTION = "<function>"
@@ -31,6 +33,8 @@ def copied(entry: Any, device: torch.device) -> Any:
 
 def standalone(view: Tensor) -> Tensor:
     """The same memory under a storage of its own, so that saving it leaves its stack out."""
+    if is_sharded(view):
+        return view
     storage = view.untyped_storage()
     if view.is_meta or storage.nbytes() == view.nbytes or not view.is_contiguous():
         return view
@@ -45,4 +49,9 @@ def plain(value: Any) -> Any:
 
 
 def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: FUNCTION if callable(value) else plain(value) for key, value in group.items()}
+    def saved(value: Any) -> Any:
+        if isinstance(value, torch.dtype):  # which torch.distributed.checkpoint cannot gather
+            return str(value)
+        return FUNCTION if callable(value) else plain(value)
+
+    return {key: saved(value) for key, value in group.items()}

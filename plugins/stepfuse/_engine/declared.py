@@ -2,47 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from functools import cache
+from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-import torch
-
-from .graph import Shape
-from .loading import Entry, SavedGroup, Shapes
+from .._distributed.shards import by_row_shape, is_sharded
+from .loading import Entry, Shapes
 from .tasks import Slot
-from .trace import Trace
+from .trace import StateSpec, Trace
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer
 
 
-def state_shapes(optimizer: Optimizer, saved: SavedGroup) -> list[Shapes]:
-    """What each of a saved group's tensors will need on its next step."""
-    # A rule may do less at a rate of 0, where many runs are saved.
-    group = {**saved.values, "lr": saved.values["lr"] or 1.0}
+class Declared:
+    """What each of a group's tensors will need on its next step."""
 
-    @cache
-    def traced(phase: Hashable, shape: Shape, dtype: torch.dtype) -> Shapes:
-        coefficients = optimizer._coefficients(group, phase)
-        trace = Trace(shape, dtype, guard=False)
-        numbers = {name: trace.number(name) for name in coefficients.numbers}
-        optimizer._rule(trace, SimpleNamespace(**coefficients.flags, **numbers))
-        shapes: dict[str, Any] = {}
-        for key, spec in trace.states.items():
-            if isinstance(key, str):
-                shapes[key] = spec.saved_shape
-            else:
-                shapes.setdefault(key[0], []).append(spec.saved_shape)
-        return shapes
+    def __init__(self, optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+        self._optimizer, self._group = optimizer, dict(group)
+        self._traced: dict[Hashable, Trace] = {}
 
-    def needs(entry: Entry) -> Shapes:
+    def specs(self, entry: Entry, fullest: bool = False) -> dict[str, StateSpec]:
+        """The entries that are single tensors."""
+        specs = self.trace(entry, fullest).states if entry.param.numel() else {}
+        return {key: spec for key, spec in specs.items() if isinstance(key, str)}
+
+    def shapes(self, entry: Entry) -> Shapes:
         if entry.param.numel() == 0:
             return {}
-        state = {**entry.state, "step": entry.state.get("step", 0) + 1}
-        phase = optimizer._phase(group, Slot(entry.param, 0, 0, empty=False), state)
-        counters = dict.fromkeys(["step", *state.keys() - entry.state.keys()])
-        return {**counters, **traced(phase, tuple(entry.param.shape), entry.param.dtype)}
+        counters = self._next(entry)[1].keys() - entry.state.keys()
+        shapes: dict[str, Any] = dict.fromkeys(["step", *counters])
+        for key, spec in self.trace(entry).states.items():
+            if not isinstance(key, str):
+                shapes.setdefault(key[0], []).append(spec.saved_shape)
+            elif spec.stride > 1 and is_sharded(entry.param):
+                shapes[key] = by_row_shape(entry.param.shape, spec.stride)
+            else:
+                shapes[key] = spec.saved_shape
+        return shapes
 
-    return [needs(entry) for entry in saved.entries]
+    def trace(self, entry: Entry, fullest: bool = False) -> Trace:
+        """``fullest`` includes the state that this tensor does without."""
+        optimizer, param, phase = self._optimizer, entry.param, self._next(entry)[0]
+        key = (phase, param.shape, param.dtype, fullest)
+        if key not in self._traced:
+            coefficients = optimizer._coefficients(self._group, phase)
+            flags = {**coefficients.flags, **dict.fromkeys(optimizer._thrifty * fullest, False)}
+            trace = self._traced[key] = Trace(tuple(param.shape), param.dtype, guard=False)
+            numbers = {name: trace.number(name) for name in coefficients.numbers}
+            optimizer._rule(trace, SimpleNamespace(**flags, **numbers))
+        return self._traced[key]
+
+    def _next(self, entry: Entry) -> tuple[Hashable, dict[str, Any]]:
+        """The phase of the next step, and a copy of the state with its counters advanced."""
+        state = {**entry.state, "step": entry.state.get("step", 0) + 1}
+        return self._optimizer._phase(self._group, Slot(entry.param, 0, 0, False), state), state

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .graph import Value
 from .rewriting import in_order, operands
-from .trace import Trace
+from .trace import StateSpec, Trace
 
 REDUCTIONS = frozenset({"sum", "rough_sum", "norm", "rms", "mean", "axis_mean"})
 # Those that add up squares and take the root, and those that divide by the count.
@@ -32,6 +32,13 @@ def long_axes(trace: Trace) -> list[int]:
     return [axis for axis, length in enumerate(trace.shape) if length > 1] or [0]
 
 
+def state_domain(trace: Trace, spec: StateSpec) -> Domain:
+    if spec.scalar:
+        return SCALAR
+    axes = (x for x in long_axes(trace) if spec.stride > 1 or spec.shape[x] == trace.shape[x])
+    return Domain(frozenset(axes), spec.stride)
+
+
 def domains(trace: Trace) -> dict[Value, Domain]:
     """The domain of each value that the rule needs, each after its operands."""
     roots = [x for store in trace.stores for x in (store.old, store.new, store.when)]
@@ -41,10 +48,7 @@ def domains(trace: Trace) -> dict[Value, Domain]:
     for value in in_order(root for root in roots if root is not None):
         given = [found[operand] for operand in operands(value)]
         if value.op == "state":
-            spec = trace.states[value.detail]
-            axes = frozenset(axis for axis in whole if spec.shape[axis] == trace.shape[axis])
-            domain = Domain(whole if spec.stride > 1 else axes, spec.stride)
-            found[value] = SCALAR if spec.scalar else domain
+            found[value] = state_domain(trace, trace.states[value.detail])
         elif value.op == "axis_mean":
             found[value] = Domain(given[0].axes - {value.detail})
         elif value.op == "number" or value.op in REDUCTIONS:

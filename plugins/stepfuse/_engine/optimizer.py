@@ -12,9 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from . import declared, scalars
+from .._distributed import checkpoints, ranks, zero
+from .._distributed.shards import is_sharded
+from . import scalars
 from .backend import Backend, require_triton
 from .base import CheckedOptimizer, Group
+from .declared import Declared
 from .health import Finding, Monitor
 from .hooks import Bucket, Hooks, default_bucket_size
 from .loading import SavedGroup, Shapes
@@ -60,16 +63,24 @@ class Optimizer(CheckedOptimizer):
 
     #: The sums that the rule may add to.
     _sum_names: ClassVar[tuple[str, ...]] = ()
+    #: Flags that let the rule do without some of its state.
+    _thrifty: ClassVar[tuple[str, ...]] = ()
     #: The values of a group whose product is the rate applied.
     _rate_factors: ClassVar[tuple[str, ...]] = ("lr",)
     #: For a host whose users read its log: diagnoses go there, instead of being warnings.
     _logs_findings = False
+    #: Whether a host averages each gradient over the ranks before our hook takes it.
+    _averages_in_hook = False
+    #: The ZeroRedundancyOptimizer that this is one rank's share of.
+    _wrapper: Any = None
     #: For a host that has each rank update its own tensors: sums a vector over ranks, in place.
     _reduce_across_ranks: Callable[[Tensor], object] | None = None
 
     def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
         self._reset(given.get("backend", "auto"))
         super().__init__(params, given)
+        if (wrapper := zero.find_wrapper()) is not None:
+            zero.join(self, wrapper)
         if self._execution["backend"] == "triton":
             # Hosts move the weights to the GPU later, so it is the GPU that must be ready.
             require_triton(torch.device("cuda") if torch.cuda.is_available() else self._device)
@@ -80,7 +91,7 @@ class Optimizer(CheckedOptimizer):
         self._slots: dict[int, Slot] = {}
         self._layout: list[list[int]] = []
         self._hooks: Hooks | None = None
-        self._waiting = False
+        self._waiting = self._may_fuse = False
         self._steps = 0
         self._monitor = Monitor()
         self._open_step()
@@ -118,6 +129,9 @@ class Optimizer(CheckedOptimizer):
 
         Any `Scalar` that this leaves in a group is then evaluated to a 0-d tensor.
         """
+
+    def _make_uniform(self, state: dict[str, Any]) -> None:
+        """Give a tensor's saved state the entries that it would have in any mode."""
 
     def _diagnose(self, readings: list[Reading], monitor: Monitor) -> Iterator[Finding]:
         """What the last hundred steps show to be wrong with the step size."""
@@ -174,6 +188,8 @@ class Optimizer(CheckedOptimizer):
                 "hook, which bypasses the trainer's clipping and accumulation. "
                 "Set fused_back_pass=False."
             )
+        if torch._C._current_graph_task_id() != -1:
+            self._check_may_fuse()
         slot, grad = self._slot_of(p), p.grad
         if grad is not None:
             self._take(slot, grad)
@@ -212,14 +228,25 @@ class Optimizer(CheckedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
+        try:
+            ranks.admit(self, param_group)
+        except ValueError:
+            self.param_groups.pop()
+            raise
         self._hook(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
         self._monitor.report_skipped(self)
-        return super().state_dict()
+        saved = super().state_dict()
+        if checkpoints.is_asking():
+            checkpoints.make_uniform(self, saved)
+        return saved
+
+    def _lay_out(self, saved: SavedGroup) -> None:
+        checkpoints.fit(self, saved)
 
     def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
-        return declared.state_shapes(self, saved)
+        return [*map(Declared(self, saved.values).shapes, saved.entries)]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_execution": dict(self._execution)}
@@ -242,11 +269,15 @@ class Optimizer(CheckedOptimizer):
     @property
     def _device(self) -> torch.device:
         """Where the groups' running values live."""
-        firsts = (group["params"][0] for group in self.param_groups if group["params"])
+        firsts = (params[0] for params in self._numbered() if params)
         return next((param.device for param in firsts), torch.device("cpu"))
 
     def _params(self) -> list[Tensor]:
         return [param for group in self.param_groups for param in group["params"]]
+
+    def _numbered(self) -> list[list[Tensor]]:
+        """Each group's parameters, with those that other ranks update."""
+        return [group["params"] for group in (self._wrapper or self).param_groups]
 
     def _index(self) -> None:
         """Number the parameters, again if a host has edited the groups' lists."""
@@ -254,11 +285,14 @@ class Optimizer(CheckedOptimizer):
         if layout == self._layout:
             return
         old, self._slots, self._layout = self._slots, {}, layout
-        places = [(g, p) for g, group in enumerate(self.param_groups) for p in group["params"]]
+        places = [(g, p) for g, params in enumerate(self._numbered()) for p in params]
+        own = set(map(id, self._params()))
         for index, (group, param) in enumerate(places):
+            if id(param) not in own:
+                continue
             slot = old.get(id(param))
             if slot is None or (slot.index, slot.group) != (index, group):
-                slot = Slot(param, index, group, empty=param.numel() == 0)
+                slot = Slot(param, index, group, param.numel() == 0, is_sharded(param))
             self._slots.setdefault(id(param), slot)
 
     def _slot_of(self, param: Tensor) -> Slot:
@@ -276,6 +310,8 @@ class Optimizer(CheckedOptimizer):
     def _on_gradient(self, param: Tensor) -> None:
         if self._waiting:
             return
+        if not self._averages_in_hook:
+            self._check_may_fuse()
         slot, grad = self._slot_of(param), param.grad
         if grad is None:
             raise RuntimeError(
@@ -290,6 +326,11 @@ class Optimizer(CheckedOptimizer):
             self._bucket_size = size or default_bucket_size(self._params())
         if self._bucket.elements >= self._bucket_size:
             self._update(self._bucket.drain())
+
+    def _check_may_fuse(self) -> None:
+        if not self._may_fuse:
+            ranks.refuse_updates_in_backward(self._params())
+            self._may_fuse = True
 
     def _take(self, slot: Slot, grad: Tensor) -> None:
         self._check_ready()
@@ -325,7 +366,7 @@ class Optimizer(CheckedOptimizer):
             key = (slot.group, phase(groups[slot.group], slot, state))
             variant, coefficients = plans.get(key) or self._plan(*key)
             tasks.append(Task(slot, grad, state, variant, coefficients))
-        self._sums.rows = sum(map(len, self._layout))
+        self._sums.rows = sum(map(len, self._numbered()))
         # A hook may run under autocast, which would lower the precision of matrix products.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             self._backend.run(tasks, self._sums, self._supply)
@@ -348,7 +389,7 @@ class Optimizer(CheckedOptimizer):
                 "been updated with the old one. Set it before backward, or after step().",
                 stacklevel=2,
             )
-        sizes = [len(group["params"]) for group in self.param_groups]
+        sizes = [*map(len, self._numbered())]
         totals = self._sums.by_group(sizes, self._device, self._reduce_across_ranks)
         self._close(totals)
         for group, count in zip(self.param_groups, totals["nonfinite"], strict=True):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._distributed.shards import local
 from .base import Group
 from .tasks import Slot
 from .transfer import double_dtype
@@ -58,7 +59,7 @@ class Stretch:
     def sample(self, items: list[tuple[Slot, Tensor]]) -> None:
         """Note some of these tensors, before their first update of the stretch."""
         for slot, grad in items:
-            grad = _local(grad)
+            grad = local(grad)
             if id(slot.param) in self._chosen and grad.numel() and not grad.is_meta:
                 largest = torch.linalg.vector_norm(grad, math.inf)
                 self._samples.append((slot, _some(slot.param), _some(grad), largest))
@@ -87,14 +88,9 @@ def _kept(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-def _local(tensor: Tensor) -> Tensor:
-    """This rank's part of a sharded tensor, which needs no collective."""
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 def _some(tensor: Tensor) -> Tensor:
     """A copy of an even grid of elements, in any layout."""
-    tensor = _local(tensor.detach())
+    tensor = local(tensor).detach()
     side = _ELEMENTS ** (1 / max(1, sum(n > 1 for n in tensor.shape)))
     grid = tuple(slice(None, None, max(1, math.ceil(n / side))) for n in tensor.shape)
     return tensor[grid].clone().flatten()

@@ -29,6 +29,7 @@ class Slot:
     index: int
     group: int
     empty: bool
+    sharded: bool = False
     block: Block | None = None
     row: int = 0
 

@@ -1,0 +1,396 @@
+"""Real ranks on Gloo, under DDP, ZeroRedundancyOptimizer and FSDP, against one process."""
+
+import copy
+import math
+import os
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import cases
+import stepfuse
+from cases import ALL, PLAIN, assert_same
+from forking import ranks_on_loopback, run_ranks
+
+MATRIX_ALGEBRA = ["kron", "prodigy-1.9-muon"]
+SHARDABLE = [
+    name for name in ALL if "kron" not in name and not ALL[name].keywords.get("use_muon_pp")
+]
+
+
+def on_ranks(function, *args, count=2):
+    for outcome in run_ranks(
+        _joined, function, *args, environments=ranks_on_loopback(count), timeout=120
+    ):
+        assert outcome.code == 0, outcome.output[-5000:]
+
+
+def _joined(function, *args):
+    dist.init_process_group("gloo")
+    try:
+        function(*args)
+        dist.barrier()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)  # the other rank then fails at once, instead of waiting
+    dist.destroy_process_group()
+
+
+class Model(nn.Module):
+    """Rows that ranks share unevenly, too few rows to go round, one row, and a zero start."""
+
+    def __init__(self, layers=1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv = nn.Conv1d(2, 33, 3)
+        self.wide, self.tall = nn.Linear(33, 19), nn.Linear(19, 40)
+        self.layers = nn.Sequential(*(nn.Linear(40, 40) for _ in range(layers)))
+        self.narrow, self.head = nn.Linear(40, 2), nn.Linear(40, 1)
+        nn.init.zeros_(self.tall.bias)
+
+    def forward(self, x):
+        x = self.tall(self.wide(self.conv(x).mean(2).tanh()).tanh())
+        x = self.layers(x).tanh()
+        return self.narrow(x) + self.head(x)
+
+
+def groups(model):
+    params = list(model.parameters())
+    return [{"params": params[:-1]}, {"params": params[-1:]}]  # leaves one ZeRO rank an empty group
+
+
+def backward(model, step, alone=False):
+    x = cases.noise((12, 2, 5), step)
+    x = x if alone else x.chunk(dist.get_world_size())[dist.get_rank()]
+    dtype = next(model.parameters()).dtype
+    (model(x.to(dtype)).float() - x[:, :, 0] - 1).square().mean().backward()
+
+
+def train(model, optimizer, steps, alone=False):
+    for step in steps:
+        backward(model, step, alone)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def weights(model):
+    return [
+        (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().clone()
+        for p in model.parameters()
+    ]
+
+
+def assert_close(got, want, name, tolerance=1e-3):
+    """By a small share of the way that each tensor has come."""
+    for at, (ours, theirs, start) in enumerate(zip(got, want, weights(Model()), strict=True)):
+        assert 0 < (theirs - start).norm() >= (ours - theirs).norm() / tolerance, (name, at)
+
+
+def sharded(model, mesh=None):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = mesh or init_device_mesh("cpu", (dist.get_world_size(),))
+    for layer in model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def exact(name):
+    """Without bfloat16 statistics, whose rounding would magnify the order of summation."""
+    wide = {"stats_dtype": torch.float32} if name.startswith("prodigy") else {}
+    return {**ALL[name].keywords, **wide}
+
+
+def build(engine, name, layers=1, **options):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model, options = Model(layers), {**exact(name), **options}
+    if engine == "fsdp":
+        model = sharded(model)
+    elif engine != "alone":
+        model = nn.parallel.DistributedDataParallel(model)
+    if engine == "zero":
+        return model, ZeroRedundancyOptimizer(groups(model), ALL[name].func, **options)
+    return model, ALL[name].func(groups(model), **options)
+
+
+def step_sizes(optimizer):
+    return [float(group.get("d", 0)) for group in optimizer.param_groups]
+
+
+def _follows_one_process(engine, names):
+    for name in names:
+        (model, optimizer), (whole, reference) = build(engine, name), build("alone", name)
+        train(model, optimizer, range(6))
+        train(whole, reference, range(6), alone=True)
+        assert_close(weights(model), weights(whole), name)
+        assert step_sizes(optimizer) == pytest.approx(step_sizes(reference), rel=1e-4), name
+        everyone = [None] * dist.get_world_size()
+        dist.all_gather_object(everyone, (step_sizes(optimizer), weights(model)))
+        assert_same([*everyone[0]], [*everyone[-1]])
+
+        x = cases.noise((4, 2, 5), 99)
+        with torch.no_grad():
+            training = model(x)
+            optimizer.eval()
+            reference.eval()
+            assert (model(x) - whole(x)).norm() < 1e-4 * whole(x).norm(), name
+            optimizer.train()
+            assert torch.equal(model(x), training), name
+
+
+@pytest.mark.parametrize(
+    ("engine", "names", "count"),
+    [("ddp", [*PLAIN], 2), ("zero", [*ALL], 2), ("fsdp", SHARDABLE, 2), ("fsdp", SHARDABLE[:5], 3)],
+    ids=["ddp", "zero", "fsdp", "fsdp-on-three"],
+)
+def test_ranks_give_the_result_of_one_process(engine, names, count):
+    on_ranks(_follows_one_process, engine, names, count=count)
+
+
+def _replicated_and_sharded():
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+    model, (whole, reference) = sharded(Model(), mesh), build("alone", "prodigy")
+    optimizer = stepfuse.ProdigyPlusScheduleFree(groups(model), **exact("prodigy"))
+    train(model, optimizer, range(5))
+    train(whole, reference, range(5), alone=True)
+    assert_close(weights(model), weights(whole), "hybrid")
+
+
+def test_hybrid_sharding():
+    on_ranks(_replicated_and_sharded, count=4)
+
+
+def _counts_collectives():
+    for engine in ("zero", "fsdp"):
+        for name in SHARDABLE[:5]:
+            counts = []
+            for layers in (1, 12):
+                model, optimizer = build(engine, name, layers)
+                train(model, optimizer, [0])
+                backward(model, 1)
+                with torch.profiler.profile() as profile:
+                    getattr(optimizer, "optim", optimizer).step()
+                counts.append(sum(x.name.startswith("gloo:") for x in profile.events()))
+            assert 0 < counts[0] == counts[1] <= (1 if engine == "zero" else 4), (
+                engine,
+                name,
+                counts,
+            )
+
+
+def test_collectives_do_not_grow_with_the_tensors():
+    on_ranks(_counts_collectives)
+
+
+def _guards_and_rounds():
+    for name in SHARDABLE[:5]:
+        model, optimizer = build("fsdp", name)
+        train(model, optimizer, range(2))
+        before = weights(model)
+        backward(model, 2)
+        if dist.get_rank() == 1:
+            model.wide.weight.grad.to_local()[0, 0] = math.nan
+        optimizer.step()
+        assert [*map(torch.equal, weights(model), before)] == [at == 2 for at in range(len(before))]
+        assert float(optimizer.param_groups[0]["nonfinite"]) == 1
+        assert all(map(math.isfinite, step_sizes(optimizer)))
+
+    # Steps far below bfloat16's spacing add up, with noise of each rank's own.
+    layer = nn.Linear(300, 300, bias=False, dtype=torch.bfloat16)
+    layer.layers, layer.weight.data = [], torch.full_like(layer.weight, 1.5)
+    optimizer = stepfuse.NAG(sharded(layer).parameters(), lr=2**-9)
+    layer.weight.grad = torch.ones_like(layer.weight)
+    optimizer.step()
+    moved = 1.5 - layer.weight.full_tensor().double()
+    assert moved.mean().item() == pytest.approx(2**-9, rel=0.03)
+    assert not torch.equal(*moved.chunk(2))
+
+
+def test_shards_skip_a_bad_gradient_together_and_round_without_bias():
+    on_ranks(_guards_and_rounds)
+
+
+RESUMED = [*SHARDABLE[:5], "prodigy-ortho-grams", "classic-sliced"]
+
+
+def _saves(engine, folder, mode):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    for name in RESUMED:
+        model, optimizer = build(engine, name)
+        train(model, optimizer, range(4))
+        getattr(optimizer, mode)()
+        saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        dcp.save(saved, checkpoint_id=folder / name)
+        optimizer.train()
+        train(model, optimizer, range(4, 7))
+        torch.save(weights(model), folder / f"{name}-{dist.get_rank()}.pt")
+
+
+def _resumes(engine, folder, bit_for_bit):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict as api
+
+    for name in RESUMED:
+        model, optimizer = build(engine, name, seed=3)
+        # The model first, so that the optimizer does not see the weights start at zero.
+        saved = {"model": api.get_model_state_dict(model)}
+        dcp.load(saved, checkpoint_id=folder / name)
+        api.set_model_state_dict(model, saved["model"])
+        saved = {"optimizer": api.get_optimizer_state_dict(model, optimizer)}
+        dcp.load(saved, checkpoint_id=folder / name)
+        api.set_optimizer_state_dict(model, optimizer, saved["optimizer"])
+        optimizer.train()
+        train(model, optimizer, range(4, 7), alone=engine == "alone")
+        want = torch.load(folder / f"{name}-0.pt")
+        assert_close(weights(model), want, name)
+        if bit_for_bit:
+            assert_same(weights(model), want)
+
+
+def _saves_and_resumes(engine, folder):
+    _saves(engine, folder, "train")
+    dist.barrier()
+    _resumes(engine, folder, True)
+
+
+def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks(tmp_path):
+    on_ranks(_saves_and_resumes, "fsdp", tmp_path)
+    on_ranks(_resumes, "fsdp", tmp_path, False, count=3)
+    on_ranks(_resumes, "alone", tmp_path, False, count=1)
+
+
+def _from_ddp_in_eval_mode(folder):
+    _saves("ddp", folder, "eval")
+    dist.barrier()
+    _resumes("fsdp", folder, False)
+
+
+def test_a_checkpoint_of_ddp_in_eval_mode_resumes_sharded(tmp_path):
+    on_ranks(_from_ddp_in_eval_mode, tmp_path)
+
+
+def _plain_state_dicts():
+    from torch.distributed.checkpoint import state_dict as api
+
+    for name in RESUMED:
+        whole, reference = build("alone", name)
+        train(whole, reference, range(3), alone=True)
+        reference.eval()
+        model = sharded(copy.deepcopy(whole))
+        optimizer = ALL[name](groups(model))
+        optimizer.load_state_dict(reference.state_dict())
+        optimizer.train()
+        train(model, optimizer, [3])
+
+        # Each rank's own state goes back exactly, but only into the same shards.
+        twin = ALL[name](groups(model))
+        twin.load_state_dict(optimizer.state_dict())
+        with pytest.raises(ValueError, match="one rank's shard"):
+            reference.load_state_dict(optimizer.state_dict())
+
+        full = api.StateDictOptions(full_state_dict=True)
+        gathered = api.get_optimizer_state_dict(model, twin, options=full)
+        optimizer = ALL[name](groups(model))
+        api.set_optimizer_state_dict(model, optimizer, gathered, options=full)
+        train(model, optimizer, [4])
+        reference.train()
+        train(whole, reference, [3, 4], alone=True)
+        assert_close(weights(model), weights(whole), name)
+
+
+def test_whole_and_per_rank_state_loads_into_shards():
+    on_ranks(_plain_state_dicts)
+
+
+def _zero_resumes():
+    for name in PLAIN:
+        model, optimizer = build("zero", name)
+        train(model, optimizer, range(3))
+        optimizer.optim.eval()
+        optimizer.consolidate_state_dict(0)
+        saved = [optimizer.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+        (twin, resumed), (whole, alone) = build("zero", name, seed=3), build("alone", name)
+        damaged = copy.deepcopy(saved[0])
+        del damaged["state"][2]["step"]
+        with pytest.raises(ValueError, match="missing its 'step'"):
+            resumed.load_state_dict(damaged)
+        for other, loader in ((twin.module, resumed), (whole, alone)):
+            other.load_state_dict(model.module.state_dict())
+            loader.load_state_dict(saved[0])
+        for each, stepper in ((model, optimizer), (twin, resumed), (whole, alone)):
+            stepper.train()
+            train(each, stepper, range(3, 6), alone=each is whole)
+        assert_same(weights(twin), weights(model))
+        assert_close(weights(whole), weights(model), name)
+
+
+def test_zero_saves_in_eval_mode_and_resumes_on_two_ranks_or_one():
+    on_ranks(_zero_resumes)
+
+
+def _refusals():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    for engine, word in (("zero", "ZeroRedundancyOptimizer"), ("fsdp", "under FSDP")):
+        with pytest.raises(ValueError, match=word):
+            build(engine, "nag", fused_back_pass=True)
+    for name in MATRIX_ALGEBRA:
+        with pytest.raises(ValueError, match="multiplies whole matrices"):
+            build("fsdp", name)
+    columns = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(1)])
+    with pytest.raises(ValueError, match="whole rows"):
+        PLAIN["nag"]([nn.Parameter(columns)])
+
+    for own_hooks in (False, True):
+        model, optimizer = build("ddp", "nag", fused_back_pass=not own_hooks)
+        for param in model.parameters() if own_hooks else ():
+            param.register_post_accumulate_grad_hook(optimizer.step_param)
+        with pytest.raises(RuntimeError, match="under DistributedDataParallel"):
+            backward(model, 0)
+        assert_same(weights(model), weights(Model()))
+
+    # A model of each rank's own, as a stage of a pipeline is, may fuse.
+    model, optimizer = build("alone", "nag", fused_back_pass=True)
+    backward(model, 0)
+    assert model.head.weight.grad is None
+
+
+def test_what_would_be_wrong_is_refused_before_any_update():
+    on_ranks(_refusals)
+
+
+def _flat_shards():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def flat(originals):
+        return FullyShardedDataParallel(
+            Model(), device_id=torch.device("cpu"), use_orig_params=originals
+        )
+
+    for originals in (False, True):
+        for name in ("prodigy", "adafactor", "kron"):
+            with pytest.raises(ValueError, match="flat shards"):
+                PLAIN[name](flat(originals).parameters())
+        for name in ("classic", "adan", "nag"):
+            model, whole = flat(originals), Model()
+            optimizer, reference = PLAIN[name](model.parameters()), PLAIN[name](whole.parameters())
+            train(model, optimizer, range(6))
+            train(whole, reference, range(6), alone=True)
+            assert step_sizes(optimizer) == pytest.approx(step_sizes(reference), rel=1e-4)
+            x = cases.noise((4, 2, 5), 99)
+            torch.testing.assert_close(model(x), whole(x), rtol=1e-3, atol=1e-4)
+
+
+def test_flat_shards_share_one_d_or_are_refused():
+    on_ranks(_flat_shards)
