@@ -91,6 +91,8 @@ def _train(folder: Path, optimizer: str, updates: int) -> tuple[float, float]:
     flags += f" --log-interval {1 if updates < 100 else 10}"
     training, validation = [], []
     for line in _fairseq("train", f"data --save-dir . {_MODEL} {flags}", folder):
+        if "| WARNING | stepfuse |" in line or "| ERROR | stepfuse |" in line:
+            print(f"  {line.split('|', 3)[3].strip()}", flush=True)
         if "| train_inner | {" in line or "| valid | {" in line:
             stats = json.loads(line[line.index("{") :])
             if "valid_loss" in stats:
