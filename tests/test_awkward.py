@@ -9,10 +9,10 @@ import torch
 import cases
 import stepfuse
 from cases import assert_same, run
-from marks import each_optimizer, each_variant
+from marks import each_optimizer, each_optimizer_in_torch, each_variant, each_variant_at_length
 
 
-@each_variant
+@each_variant_at_length
 def test_empty_tensors_change_nothing_and_single_numbers_learn(make):
     shapes = [(), (1,), (1, 1), (1, 1, 1, 1)]
     alone, params = cases.parameters(shapes), cases.parameters([*shapes, (0,), (0, 40), (3, 0, 2)])
@@ -117,7 +117,7 @@ def test_a_zero_rate_from_the_start_moves_nothing_and_spoils_nothing(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*gradients are all zero")
-@each_optimizer
+@each_optimizer_in_torch
 def test_it_learns_again_after_thousands_of_zero_gradients(make):
     params = cases.parameters([(6, 5)])
     optimizer = make(params, weight_decay=0)

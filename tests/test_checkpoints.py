@@ -12,7 +12,12 @@ from torch.utils._pytree import tree_leaves
 import cases
 import stepfuse
 from cases import assert_same, run, snapshot
-from marks import each_optimizer, each_variant
+from marks import (
+    each_optimizer,
+    each_optimizer_at_length,
+    each_optimizer_in_torch,
+    each_variant_in_torch,
+)
 from test_contract import saved_and_loaded
 
 SHAPES = [(), (7,), (40, 3)]
@@ -67,6 +72,7 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16, torch.fl
 shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 17, 33]), max_size=3).map(tuple)
 
 
+@pytest.mark.kernels
 @settings(max_examples=80)
 @given(
     name=st.sampled_from(sorted(cases.ALL)),
@@ -79,6 +85,7 @@ shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 17, 33]), max_size=3).map(tupl
     absent=st.sets(st.tuples(st.integers(0, 3), st.integers(0, 3)), max_size=4),
     options=st.fixed_dictionaries(
         dict.fromkeys(("fused_back_pass", "stochastic_rounding", "skip_nonfinite"), st.booleans())
+        | {"backend": st.sampled_from(["torch", "triton"])}
     ),
     mode=st.sampled_from(["train", "eval"]),
     saved_at=st.integers(0, 3),
@@ -101,7 +108,7 @@ def test_resume_is_exact_for_any_tensors(name, tensors, rates, absent, options, 
     assert_resumes(build, params, mode, absent, saved_at)
 
 
-@each_variant
+@each_variant_in_torch
 def test_without_any_one_key_it_is_refused_by_name_or_carries_on_the_same(make):
     optimizer, params = begun(make, SHAPES[-1:])
     optimizer.eval()
@@ -164,7 +171,7 @@ WRONG = {
 }
 
 
-@each_optimizer
+@each_optimizer_at_length
 def test_a_wrong_checkpoint_is_refused_with_the_cause_and_changes_nothing(make):
     (optimizer, params), (twin, twins) = begun(make), begun(make)
     for cause, wrong in WRONG.items():
@@ -207,7 +214,7 @@ def test_names_for_indices_lists_for_tuples_and_empty_groups_load(make):
     assert_same(snapshot(resumed), snapshot(optimizer))
 
 
-@each_optimizer
+@each_optimizer_in_torch
 def test_state_saved_in_a_warm_up_from_zero_loads(make):
     params = cases.parameters(SHAPES)
     optimizer = make(params)
@@ -220,7 +227,7 @@ def test_state_saved_in_a_warm_up_from_zero_loads(make):
 
 
 @pytest.mark.parametrize("how", ["loaded", "moved"])
-@each_optimizer
+@each_optimizer_in_torch
 def test_state_follows_its_parameters_device_and_keeps_its_dtypes(make, how):
     def tensors(optimizer):
         return [x for x in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(x)]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 import cases
 import stepfuse
 from cases import run
-from marks import each_optimizer
+from marks import each_optimizer_in_torch
 
 SELF_TUNING = {
     name: make for name, make in cases.PLAIN.items() if "d0" in make(cases.parameters()).defaults
@@ -64,7 +64,7 @@ def constant_steps(optimizer, steps, value=1.0):
 
 
 @pytest.mark.parametrize(("dtype", "fused"), [(torch.float32, False), (torch.bfloat16, True)])
-@each_optimizer
+@each_optimizer_in_torch
 def test_a_healthy_run_is_quiet_from_warm_up_to_a_rate_of_zero(make, dtype, fused, told, caplog):
     model = LoRA(dtype=dtype)
     options = {"d0": 1e-6} if make in SELF_TUNING.values() else {}
@@ -233,7 +233,7 @@ class Reads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@each_optimizer
+@each_optimizer_in_torch
 def test_a_hundred_steps_read_the_device_once(make):
     params = cases.parameters([(40, 3)] * 2)
     optimizer = make(cases.in_two_groups(params))

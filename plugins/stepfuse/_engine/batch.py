@@ -127,4 +127,7 @@ def round_stochastically(
         keys = [randomness.key(key, first_row) for key in keys]
     randomness.fill_bits(noise, keys, [step_keys[step] for step in steps])
     for result in results:
-        result.view(torch.int32).add_(noise).bitwise_and_(-0x10000)
+        bits = result.view(torch.int32)
+        if result.is_cuda:  # its NaN is all ones, and would carry over into zero
+            bits.clamp_max_(0x7FC00000)
+        bits.add_(noise).bitwise_and_(-0x10000)
