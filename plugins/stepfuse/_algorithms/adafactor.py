@@ -10,10 +10,11 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from .._engine import options
+from .._engine.algorithm import Totals
 from .._engine.base import Group
 from .._engine.graph import Shape, Value, cut
 from .._engine.loading import SavedGroup
-from .._engine.optimizer import CommonOptions, Optimizer, Totals
+from .._engine.optimizer import CommonOptions, Optimizer
 from .._engine.options import OptionError
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace

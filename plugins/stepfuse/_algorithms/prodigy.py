@@ -10,9 +10,10 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from .._engine import options
+from .._engine.algorithm import Totals
 from .._engine.base import Group
 from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import CommonOptions, Totals
+from .._engine.optimizer import CommonOptions
 from .._engine.scalars import Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from .._engine.trace import Trace

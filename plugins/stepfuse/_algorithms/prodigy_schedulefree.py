@@ -13,9 +13,10 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from .._engine import options
+from .._engine.algorithm import Totals
 from .._engine.base import Group
 from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import EngineOptions, Totals
+from .._engine.optimizer import EngineOptions
 from .._engine.scalars import Number, Scalar, scalar, total, where
 from .._engine.tasks import Coefficients, Slot
 from . import adoption, prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free

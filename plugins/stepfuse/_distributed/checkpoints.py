@@ -18,7 +18,7 @@ from .callers import callers
 from .shards import by_row_shape, is_sharded, local, sample_places, sharded_like
 
 if TYPE_CHECKING:
-    from .._engine.optimizer import Optimizer
+    from .._engine.algorithm import Algorithm
 
 
 def is_asking() -> bool:
@@ -26,7 +26,7 @@ def is_asking() -> bool:
     return any(name.startswith("torch.distributed.checkpoint.") for name in modules)
 
 
-def make_uniform(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def make_uniform(optimizer: Algorithm, saved: dict[str, Any]) -> None:
     """Lay samples out by row, and put zeros for the entries that a run does without."""
     for values, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         declared = Declared(optimizer, group)
@@ -41,7 +41,7 @@ def make_uniform(optimizer: Optimizer, saved: dict[str, Any]) -> None:
             optimizer._make_uniform(state)
 
 
-def fit(optimizer: Optimizer, saved: SavedGroup) -> None:
+def fit(optimizer: Algorithm, saved: SavedGroup) -> None:
     """Undo `make_uniform`, and lay samples out as each parameter wants them."""
     declared = Declared(optimizer, saved.values)
     for entry in saved.entries:

@@ -30,8 +30,12 @@ def auto_obstacle(device: torch.device) -> str | None:
     return trial.device_fault(device)
 
 
-def require_triton(device: torch.device) -> None:
-    if reason := runtime.obstacle(device):
+def require_triton(device: torch.device, may_move: bool = False) -> None:
+    """``may_move``: hosts build the optimizer before they move the weights to the GPU."""
+    reason = runtime.obstacle(device)
+    if reason and may_move and torch.cuda.is_available():
+        reason = runtime.obstacle(torch.device("cuda"))
+    if reason:
         raise OptionError(
             f"backend='triton' cannot run: {reason}. With backend='auto', torch takes over "
             "wherever Triton cannot."

@@ -12,13 +12,13 @@ from .tasks import Slot
 from .trace import StateSpec, Trace
 
 if TYPE_CHECKING:
-    from .optimizer import Optimizer
+    from .algorithm import Algorithm
 
 
 class Declared:
     """What each of a group's tensors will need on its next step."""
 
-    def __init__(self, optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+    def __init__(self, optimizer: Algorithm, group: Mapping[str, Any]) -> None:
         self._optimizer, self._group = optimizer, dict(group)
         self._traced: dict[Hashable, Trace] = {}
 

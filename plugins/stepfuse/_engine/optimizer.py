@@ -6,29 +6,23 @@ import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._distributed import checkpoints, ranks, zero
+from .._distributed import ranks, zero
 from .._distributed.shards import is_sharded
 from . import scalars
+from .algorithm import Algorithm
 from .backend import Backend, require_triton
-from .base import CheckedOptimizer, Group
-from .declared import Declared
-from .health import Finding, Monitor
+from .base import Group
+from .health import Monitor
 from .hooks import Bucket, Hooks, default_bucket_size
-from .loading import SavedGroup, Shapes
-from .readings import Reading
 from .scalars import Scalar
 from .sums import Sums
 from .tasks import Coefficients, Slot, Task, Variant
-from .trace import Trace
-
-# Each group's total of each sum that the rule adds to.
-Totals: TypeAlias = Mapping[str, list[Scalar]]
 
 
 class EngineOptions(TypedDict, total=False):
@@ -45,7 +39,7 @@ class CommonOptions(EngineOptions, total=False):
     fused_back_pass: bool
 
 
-class Optimizer(CheckedOptimizer):
+class Optimizer(Algorithm):
     """What all stepfuse optimizers share.
 
     Args:
@@ -56,17 +50,8 @@ class Optimizer(CheckedOptimizer):
         bucket_size: Gradient elements that the hooks collect before updating. Default: a
             sixteenth of the parameters, and 2**24 at most.
         backend: "triton" for its kernels, "torch", or "auto" (default): Triton where it works.
-
-    An algorithm supplies `_coefficients` and `_rule`, and any of the other methods below
-    that do nothing here.
     """
 
-    #: The sums that the rule may add to.
-    _sum_names: ClassVar[tuple[str, ...]] = ()
-    #: Flags that let the rule do without some of its state.
-    _thrifty: ClassVar[tuple[str, ...]] = ()
-    #: The values of a group whose product is the rate applied.
-    _rate_factors: ClassVar[tuple[str, ...]] = ("lr",)
     #: For a host whose users read its log: diagnoses go there, instead of being warnings.
     _logs_findings = False
     #: Whether a host averages each gradient over the ranks before our hook takes it.
@@ -82,8 +67,7 @@ class Optimizer(CheckedOptimizer):
         if (wrapper := zero.find_wrapper()) is not None:
             zero.join(self, wrapper)
         if self._execution["backend"] == "triton":
-            # Hosts move the weights to the GPU later, so it is the GPU that must be ready.
-            require_triton(torch.device("cuda") if torch.cuda.is_available() else self._device)
+            require_triton(self._device, may_move=True)
 
     def _reset(self, backend: str) -> None:
         self._backend = Backend(backend)
@@ -103,48 +87,6 @@ class Optimizer(CheckedOptimizer):
         self._sums = Sums(("nonfinite", *self._sum_names))
         self._bucket = Bucket()
         self._bucket_size: int | None = None
-
-    def _meet(self, params: list[Tensor]) -> None:
-        """Look at tensors before their first step. Only here may the host read the device."""
-
-    def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> Hashable:
-        """Whatever sets this tensor's coefficients apart from others' in its group."""
-        return None
-
-    def _coefficients(self, group: Group, phase: Any) -> Coefficients:
-        """The rule's flags and numbers for this step. Must change nothing."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _rule(t: Trace, k: Any) -> None:
-        """The update of one tensor, given the coefficients ``k``."""
-        raise NotImplementedError
-
-    def _supply(self, name: str, tasks: list[Task]) -> Tensor:
-        """The stack for a value that the rule asks for with `Trace.supplied`."""
-        raise NotImplementedError
-
-    def _close(self, totals: Totals) -> None:
-        """Advance the groups' running values, once every tensor has been updated.
-
-        Any `Scalar` that this leaves in a group is then evaluated to a 0-d tensor.
-        """
-
-    def _make_uniform(self, state: dict[str, Any]) -> None:
-        """Give a tensor's saved state the entries that it would have in any mode."""
-
-    def _diagnose(self, readings: list[Reading], monitor: Monitor) -> Iterator[Finding]:
-        """What the last hundred steps show to be wrong with the step size."""
-        return iter(())
-
-    def _check_ready(self) -> None:
-        """Raise if no tensor may be updated now."""
-
-    def train(self) -> None:
-        """Put the training weights in the parameters. Matters only with Schedule-Free."""
-
-    def eval(self) -> None:
-        """Put the weights to evaluate or save in the parameters. As `train`."""
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -237,16 +179,7 @@ class Optimizer(CheckedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         self._monitor.report_skipped(self)
-        saved = super().state_dict()
-        if checkpoints.is_asking():
-            checkpoints.make_uniform(self, saved)
-        return saved
-
-    def _lay_out(self, saved: SavedGroup) -> None:
-        checkpoints.fit(self, saved)
-
-    def _state_shapes(self, saved: SavedGroup) -> list[Shapes]:
-        return [*map(Declared(self, saved.values).shapes, saved.entries)]
+        return super().state_dict()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_execution": dict(self._execution)}
