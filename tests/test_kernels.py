@@ -138,6 +138,7 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
     values = torch.arange(1.0, 34).bfloat16()
     param.grad.view(-1)[-33:] = values
     optimizer = Rule([param], lr=0.5, skip_nonfinite=False, backend="triton")
+    optimizer._monitor.steps = 1  # its sampling would read the whole gradient
     optimizer.step()
     assert torch.equal(param.view(-1)[-33:], -0.5 * values)
     assert (

@@ -103,7 +103,7 @@ def inspect(source, warps, architecture, folder):
     result = triton.compile(
         triton.compiler.ASTSource(kernel, signature, attrs=aligned),
         GPUTarget("cuda", architecture, 32),
-        {"num_warps": warps},
+        runtime.compiler_options(warps),
     )
     binary = Path(folder, "kernel.cubin")
     binary.write_bytes(result.asm["cubin"])
@@ -115,6 +115,6 @@ def inspect(source, warps, architecture, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["TRITON_CACHE_DIR"] = scratch
+        os.environ.update(TRITON_CACHE_DIR=scratch, TRITON_DISABLE_LINE_INFO="1")
         asked = json.load(sys.stdin)
         print(json.dumps([inspect(*kernel, int(sys.argv[1]), scratch) for kernel in asked]))

@@ -216,6 +216,8 @@ def test_one_summary_and_no_warning_for_a_sound_run(caplog):
     with caplog.at_level(logging.INFO, "stepfuse"):
         train(settings("NAG", FUSED, lr_scheduler="cosine"))
     assert [line.strip() for line in "\n".join(caplog.messages).splitlines()] == [
+        "stepfuse uses torch instead of Triton: the kernels need a CUDA GPU, and the weights are "
+        "on cpu.",
         "stepfuse NAG",
         "step: fused into backward",
         "clipping: none",

@@ -64,7 +64,14 @@ def kernel(source: str) -> Any:
     return triton.jit(*defined.values())
 
 
+def compiler_options(warps: int) -> dict[str, Any]:
+    options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": True}
+    if warps == 16 and torch.version.hip is None:
+        options["maxnreg"] = 128  # all that fit; left to itself, ptxas spills to get down to 64
+    return options
+
+
 def launch(source: str, programs: int, warps: int, *arguments: Tensor) -> None:
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel(source)[(programs,)](*arguments, num_warps=warps)
+        kernel(source)[(programs,)](*arguments, **compiler_options(warps))
