@@ -29,13 +29,13 @@ SIGNATURES = {
 
 
 def kernels(make, shapes, dtype):
-    """Source and warps of every launch in three steps, and whether it should load in vectors."""
+    """Source and threads of every launch in three steps, and whether it should load in vectors."""
     with traffic.dry_run(make, [*dict.fromkeys(shapes)], dtype) as optimizer:
         optimizer.step()
         found = {(call.args[0], call.args[2]): False for call in runtime.launch.call_args_list}
     for plan in traffic.plans(make, shapes, dtype):
         for stage in plan.stages:
-            found[stage.source, stage.warps] = stage.sweeps and plan.tiling.vectorised
+            found[stage.source, stage.threads] = stage.sweeps and plan.tiling.vectorised
     return found
 
 
@@ -93,7 +93,7 @@ def test_every_option_compiles_for_every_layout_and_dtype(name, architecture):
         assert len(compiled(wanted, architecture)) == len(wanted) > 0
 
 
-def inspect(source, warps, architecture, folder):
+def inspect(source, threads, architecture, folder):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -103,7 +103,7 @@ def inspect(source, warps, architecture, folder):
     result = triton.compile(
         triton.compiler.ASTSource(kernel, signature, attrs=aligned),
         GPUTarget("cuda", architecture, 32),
-        runtime.compiler_options(warps),
+        runtime.Threads(*threads).options(),
     )
     binary = Path(folder, "kernel.cubin")
     binary.write_bytes(result.asm["cubin"])

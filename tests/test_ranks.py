@@ -22,6 +22,8 @@ SHARDABLE = [
 
 
 def on_ranks(function, *args, count=2):
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP on a CPU")
     for outcome in run_ranks(
         _joined, function, *args, environments=ranks_on_loopback(count), timeout=120
     ):

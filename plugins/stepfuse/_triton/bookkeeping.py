@@ -63,5 +63,5 @@ def evaluate(recording: Recording, device: torch.device) -> Tensor:
     words.frombytes(array("q", [x.data_ptr() for x in inputs]).tobytes())
     memory = send(torch.frombuffer(words, dtype=torch.float64), device)
     if source := write_kernel(formulas):
-        runtime.launch(source, 1, 1, memory)
+        runtime.launch(source, 1, runtime.Threads(1), memory)
     return memory[: len(known)]

@@ -134,7 +134,7 @@ class TritonDriver:
         arguments = (table, layout.owners, scratch, sums.ledger(device))
         for stage in plan.stages:
             programs = layout.regions if stage.sweeps else len(tasks)
-            runtime.launch(stage.source, programs, stage.warps, *arguments)
+            runtime.launch(stage.source, programs, stage.threads, *arguments)
 
     def _layout(self, jobs: list[Job]) -> _Layout:
         key = tuple(

@@ -6,7 +6,7 @@ import hashlib
 import linecache
 from contextlib import nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,14 +64,18 @@ def kernel(source: str) -> Any:
     return triton.jit(*defined.values())
 
 
-def compiler_options(warps: int) -> dict[str, Any]:
-    options: dict[str, Any] = {"num_warps": warps, "enable_fp_fusion": True}
-    if warps == 16 and torch.version.hip is None:
-        options["maxnreg"] = 128  # all that fit; left to itself, ptxas spills to get down to 64
-    return options
+class Threads(NamedTuple):
+    """A program's warps, and the most registers that a thread may have."""
+
+    warps: int
+    registers: int | None = None
+
+    def options(self) -> dict[str, Any]:
+        options = {"num_warps": self.warps, "enable_fp_fusion": True}
+        return options if torch.version.hip else {**options, "maxnreg": self.registers}
 
 
-def launch(source: str, programs: int, warps: int, *arguments: Tensor) -> None:
+def launch(source: str, programs: int, threads: Threads, *arguments: Tensor) -> None:
     device = arguments[0].device
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        kernel(source)[(programs,)](*arguments, **compiler_options(warps))
+        kernel(source)[(programs,)](*arguments, **threads.options())

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._engine.domains import SCALAR, Domain
 from .._engine.graph import Value
 from .._engine.passes import source_of
+from .runtime import Threads
 from .schedule import Schedule
 from .table import Entry, Setting
 from .tile import Tile
@@ -23,7 +24,7 @@ class Stage(NamedTuple):
 
     source: str
     sweeps: bool
-    warps: int
+    threads: Threads
     touched: Mapping[tuple[Hashable, bool], Value]
 
 
@@ -75,10 +76,11 @@ def _sweep(schedule: Schedule, setting: Setting, totals: list[Value], last: bool
             tile.store(stores)
     for total, summand in running.items():
         write_part(tile, total, summand)
-    # Threads take fewer elements where each needs more registers: for state, for running
-    # sums, or for its own address.
-    warps = 4 * (2 if last or len(running) > 1 else 1) * (1 if tiling.vectorised else 2)
-    return Stage(code.function(f"sweep{_ARGUMENTS}"), True, warps, entry.touched)
+    # Threads take fewer elements where each needs more registers, for state or running sums.
+    warps = 8 if last or len(running) > 1 else 4
+    # Unless it is given a limit, ptxas makes some of these spill to get down to 64 registers.
+    threads = Threads(warps, None if last or tiling.vectorised else 128)
+    return Stage(code.function(f"sweep{_ARGUMENTS}"), True, threads, entry.touched)
 
 
 def _settle(schedule: Schedule, setting: Setting, totals: list[Value], last: bool) -> Stage:
@@ -99,7 +101,7 @@ def _settle(schedule: Schedule, setting: Setting, totals: list[Value], last: boo
         for domain in sorted(kinds, key=lambda kind: -len(kind.axes)):
             with _walk(entry, domain, domain) as tile:
                 tile.store([x for x in schedule.shared_stores if schedule.domains[x.old] == domain])
-    return Stage(code.function(f"settle{_ARGUMENTS}"), False, 8, entry.touched)
+    return Stage(code.function(f"settle{_ARGUMENTS}"), False, Threads(8), entry.touched)
 
 
 def _add_parts(entry: Entry, total: Value) -> None:

@@ -62,7 +62,8 @@ def tile(trace: Trace) -> tuple[Tiling, dict[Value, Domain]]:
 
     # Blocks come in few sizes, so that tensors of many shapes share a kernel.
     blocks: list[int] = []
-    tiled, room = {0}, TILE
+    # Without vector loads each element needs registers for its own address.
+    tiled, room = {0}, TILE if lengths[-1] % VECTOR == 0 else TILE // 2
     for axis in range(len(lengths) - 1, 0, -1):
         most, whole_up_to = (_MIDDLE_BLOCK, 4) if blocks else (_LAST_BLOCK, _LAST_BLOCK // 2)
         block = max(4, power_of_two(lengths[axis]))
