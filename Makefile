@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed only if PYTHON has no torch already.
 TORCH ?= torch==2.13.0
+# Multi30k, for `make quality`.
+DATA ?= ../shared/data/multi30k
 BIN = $(VENV)/bin
 
-.PHONY: install demo test test-kernels lint bench memory gpu-report
+.PHONY: install demo test test-kernels lint bench memory gpu-report quality
 
 install: $(VENV)/dev.done
 
@@ -33,6 +35,9 @@ memory: install
 gpu-report:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
+quality: $(VENV)/quality.done
+	PYTHONPATH=benchmarks $(BIN)/python -m quality --data '$(DATA)' $(ARGS)
+
 # --system-site-packages would miss a torch in an active virtual environment, so its folder is linked.
 $(VENV)/torch.done:
 	$(PYTHON) -m venv $(VENV)
@@ -44,6 +49,10 @@ $(VENV)/torch.done:
 $(VENV)/fairseq.done: $(VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairseq_hook.py
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable .
 	$(BIN)/stepfuse setup fairseq
+	touch $@
+
+$(VENV)/quality.done: $(VENV)/fairseq.done
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[quality]'
 	touch $@
 
 # timm's optimizers are baselines, and need none of its dependencies.

@@ -1,0 +1,1 @@
+"""Trains every optimizer on three small real tasks, beside a tuned AdamW."""

@@ -1,0 +1,56 @@
+"""The table of results."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from itertools import pairwise
+from typing import NamedTuple
+
+from .contenders import BASELINE, Settings
+from .training import Point
+
+
+class Result(NamedTuple):
+    settings: Settings
+    curves: list[list[Point]]  # one for each seed
+
+    @property
+    def finals(self) -> list[float]:
+        return [curve[-1].loss for curve in self.curves]
+
+    @property
+    def mean(self) -> list[Point]:
+        """The mean curve, as far as every seed got."""
+        return [
+            Point(*map(statistics.fmean, zip(*points, strict=True)))
+            for points in zip(*self.curves, strict=False)
+        ]
+
+
+def table(results: dict[str, Result]) -> str:
+    baseline = results[BASELINE].mean[-1]
+    rows = [
+        f"| Optimizer | Settings | Loss | Range | Updates to {BASELINE}'s loss | CPU seconds |",
+        "|---|---|---|---|---|---|",
+    ]
+    for name, result in sorted(results.items(), key=lambda item: item[1].mean[-1].loss):
+        last, reached = result.mean[-1], updates_to_reach(baseline.loss, result.mean)
+        share = "" if reached is None else f"{100 * reached / baseline.updates:.0f} %"
+        spread = f"{min(result.finals):.3f}–{max(result.finals):.3f}"
+        loss = f"{last.loss:.3f}" if math.isfinite(last.loss) else "diverged"
+        rows.append(
+            f"| {name} | {result.settings} | {loss} | {spread} | {share} | {last.seconds:.0f} |"
+        )
+    return "\n".join(rows)
+
+
+def updates_to_reach(loss: float, curve: list[Point]) -> float | None:
+    """Where the curve first falls to ``loss``, on a straight line between validations."""
+    if curve[0].loss <= loss:
+        return curve[0].updates
+    for before, after in pairwise(curve):
+        if after.loss <= loss:
+            overshoot = (loss - after.loss) / (before.loss - after.loss)
+            return after.updates - overshoot * (after.updates - before.updates)
+    return None

@@ -1,0 +1,64 @@
+"""One training run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from .contenders import Settings
+from .task import Task
+
+
+class Point(NamedTuple):
+    updates: int
+    seconds: float  # of this process's CPU time, without validation
+    loss: float  # bits a token on the validation set; infinite once the run has diverged
+
+
+def train(
+    task: Task, make: Callable[..., Any], settings: Settings, seed: int, label: str = ""
+) -> list[Point]:
+    torch.manual_seed(seed)
+    model = task.model().train()
+    params = [param for param in model.parameters() if param.requires_grad]
+    optimizer = make(params, lr=settings.rate)
+    batches = itertools.islice(task.batches(seed), task.updates)
+    progress = tqdm(batches, label, task.updates, leave=False, disable=None)
+    curve, seconds = [], 0.0
+    for update, batch in enumerate(progress, 1):
+        start = time.process_time()
+        if settings.warmup is not None:
+            share = update / (task.updates + 1)
+            factor = min(share / settings.warmup, (1 - share) / (1 - settings.warmup))
+            optimizer.param_groups[0]["lr"] = settings.rate * factor
+        model.zero_grad()
+        loss, tokens = task.loss(model, batch)
+        if not loss.isfinite():
+            return [*curve, Point(update, seconds, math.inf)]
+        (loss / tokens).backward()
+        if settings.clip is not None:
+            torch.nn.utils.clip_grad_norm_(params, settings.clip)
+        optimizer.step()
+        seconds += time.process_time() - start
+        if update % task.validate_every == 0:
+            curve.append(Point(update, seconds, _validate(task, model, optimizer)))
+            progress.set_postfix(loss=curve[-1].loss)
+    return curve
+
+
+@torch.no_grad()
+def _validate(task: Task, model: torch.nn.Module, optimizer: Any) -> float:
+    switched = [model, optimizer] if hasattr(optimizer, "eval") else [model]
+    for each in switched:
+        each.eval()
+    losses, tokens = zip(*(task.loss(model, batch) for batch in task.validation), strict=True)
+    for each in switched:
+        each.train()
+    bits = float(sum(losses)) / sum(tokens) / math.log(2)
+    return bits if math.isfinite(bits) else math.inf

@@ -1,0 +1,79 @@
+"""The quality benchmark's search, bookkeeping and table, on a task that takes no time."""
+
+import itertools
+import math
+
+import pytest
+import torch
+
+from quality import report, search
+from quality.contenders import BASELINE, CONTENDERS, MasterAdamW, Settings
+from quality.runs import Runs
+from quality.training import Point, train
+
+
+class Line:
+    updates, validate_every = 20, 10
+    validation = [torch.eye(4)]
+
+    def model(self):
+        return torch.nn.Linear(4, 4)
+
+    def batches(self, seed):
+        return itertools.repeat(torch.eye(4))
+
+    def loss(self, model, batch):
+        return (model(batch) - batch).square().sum(), 4
+
+
+def test_the_search_brackets_the_best_rate_and_follows_it_as_the_warm_up_changes():
+    tried = set()
+
+    def loss(settings):
+        tried.add(round(settings.rate, 6))
+        best_rate = 0.024 if settings.warmup > 0.2 else 0.012
+        miss = abs(math.log(settings.rate / best_rate))
+        return 0.1 * miss + abs(settings.warmup - 1 / 3) + (settings.clip is not None)
+
+    assert search.best(CONTENDERS[BASELINE], loss) == pytest.approx((0.024, 1 / 3, None))
+    assert max(tried) > 0.024
+
+
+def test_a_search_that_finds_no_minimum_says_so():
+    with pytest.raises(RuntimeError, match="still falling"):
+        search.best(CONTENDERS["Kron"], lambda settings: settings.rate)
+
+
+def test_a_finished_run_is_not_repeated(tmp_path):
+    first, second = (Runs("lora", tmp_path, tmp_path) for _ in range(2))
+    first.task, second.task = Line(), None
+    curve = first.curve(BASELINE, Settings(0.02), 1)
+    assert [point.updates for point in curve] == [10, 20]
+    assert curve[1].loss < curve[0].loss
+    assert second.curve(BASELINE, Settings(0.02), 1) == curve
+    assert first.curve(BASELINE, Settings(0.02), 2)[-1].loss != curve[-1].loss
+
+
+def test_a_run_that_diverges_stops():
+    last = train(Line(), torch.optim.SGD, Settings(1e12), 0)[-1]
+    assert last.loss == math.inf
+    assert last.updates < Line.updates
+
+
+def test_the_baseline_keeps_steps_that_bfloat16_would_round_away():
+    param = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    optimizer = MasterAdamW([param], 1e-3)
+    for _ in range(50):
+        optimizer.step()
+    assert param.tolist() == pytest.approx([0.95] * 3, abs=2**-8)
+
+
+def test_the_table_gives_the_spread_and_the_updates_to_the_baselines_loss():
+    def result(*runs):
+        curves = [[Point(50, 1, half), Point(100, 2, end)] for half, end in runs]
+        return report.Result(Settings(warmup=None), curves)
+
+    rows = report.table({BASELINE: result((5, 3), (5, 3)), "Fast": result((4, 1), (4, 3))})
+    assert rows.splitlines()[2] == "| Fast | rate 1 | 2.000 | 1.000–3.000 | 75 % | 2 |"
+    assert report.updates_to_reach(1, result((5, 3)).mean) is None
