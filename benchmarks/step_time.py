@@ -33,6 +33,8 @@ class Case(NamedTuple):
 _NAG = {"lr": 1e-3, "momentum": 0.9}
 _ONE_DIAG = {"memory_save_mode": "one_diag"}
 CASES = {
+    "auto": Case(stepfuse.Auto, published.prodigy),
+    "auto-bf16": Case(stepfuse.Auto, published.prodigy, torch.bfloat16),
     "prodigy": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy),
     "prodigy-bf16": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy, torch.bfloat16),
     "prodigy-classic": Case(stepfuse.Prodigy, published.classic_prodigy),

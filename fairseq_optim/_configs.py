@@ -29,6 +29,13 @@ class CommonConfig(FairseqDataclass):
 
 
 @dataclass
+class AutoConfig(CommonConfig):
+    betas: List[float] = _option([0.6, 0.99], "interpolation, and the whitening's memory")
+    d0: float = _option(1e-6, "first value of the step size d")
+    d_max: Optional[float] = _option(None, "a ceiling on d, which a resumed run takes too")
+
+
+@dataclass
 class ProdigyScheduleFreeConfig(CommonConfig):
     betas: List[float] = _option([0.9, 0.99], "interpolation, and the second moment's memory")
     beta3: Optional[float] = _option(None, "memory of d's statistics; none is sqrt(betas[1])")

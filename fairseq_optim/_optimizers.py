@@ -12,6 +12,12 @@ from . import _configs
 from ._adapter import Adapter
 
 
+@register_optimizer("auto", dataclass=_configs.AutoConfig)
+class StepfuseAuto(Adapter):
+    core = stepfuse.Auto
+    self_tuning = True
+
+
 @register_optimizer("prodigy_schedulefree", dataclass=_configs.ProdigyScheduleFreeConfig)
 class StepfuseProdigyScheduleFree(Adapter):
     core = stepfuse.ProdigyPlusScheduleFree

@@ -23,7 +23,8 @@ class Choice(NamedTuple):
 
     @property
     def averages(self) -> bool:
-        return self.name == "prodigy_schedulefree" and self.options.get("use_schedulefree", True)
+        able = self.name in ("auto", "prodigy_schedulefree")
+        return able and self.options.get("use_schedulefree", True)
 
 
 def choices(cfg: Any) -> Iterator[Choice]:

@@ -20,7 +20,7 @@ class Averaging(InKohya, stepfuse.ProdigyPlusScheduleFree):
     def __init__(self, params: Any, *args: Any, **options: Any) -> None:
         super().__init__(params, *args, **options)
         trainer = self._trainer
-        if not self.defaults["use_schedulefree"] or trainer.accelerator is None:
+        if not self.defaults.get("use_schedulefree", True) or trainer.accelerator is None:
             return
         if trainer.runs_kohyas_loop and not trainer.calls_eval:
             accumulate = trainer.accelerator.accumulate

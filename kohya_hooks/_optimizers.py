@@ -15,6 +15,10 @@ class ProdigyPlusScheduleFree(Averaging):
     """`stepfuse.ProdigyPlusScheduleFree`. Kohya knows by this name to call ``eval()``."""
 
 
+class AutoScheduleFree(Averaging, stepfuse.Auto):
+    """`stepfuse.Auto`, under a name by which Kohya knows to call ``eval()``."""
+
+
 class Prodigy(InKohya, stepfuse.Prodigy):
     """`stepfuse.Prodigy`."""
 

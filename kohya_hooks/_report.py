@@ -61,9 +61,10 @@ def _ignored_schedule(optimizer: Optimizer, trainer: Trainer) -> str | None:
     )
     named = str(trainer.setting("optimizer_type", "")).lower().endswith("schedulefree")
     if named and (scheduler != "constant" or warm_up or trainer.setting("lr_scheduler_type")):
+        own = "; for a warm-up, add use_bias_correction=True"
         return (
             f"Kohya ignores lr_scheduler={scheduler} and lr_warmup_steps for a ScheduleFree type. "
-            "Set lr_scheduler=constant; for a warm-up, add use_bias_correction=True"
+            f"Set lr_scheduler=constant{own if 'use_bias_correction' in optimizer.defaults else ''}"
         )
     if optimizer.param_groups[0].get("relative_step"):
         return (

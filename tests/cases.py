@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from stepfuse import NAG, Adafactor, DAdaptAdan, Kron, Prodigy, ProdigyPlusScheduleFree
+from stepfuse import NAG, Adafactor, Auto, DAdaptAdan, Kron, Prodigy, ProdigyPlusScheduleFree
 
 _prodigy = partial(ProdigyPlusScheduleFree, d0=1e-3)
 _legacy = partial(_prodigy, behaviour="1.9")
@@ -17,6 +17,7 @@ PLAIN = {
     "adafactor": partial(Adafactor, lr=0.02),
     "adan": partial(DAdaptAdan, d0=1e-3),
     "kron": partial(Kron, lr=0.02, memory_save_mode="one_diag"),
+    "auto": partial(Auto, d0=1e-4),
 }
 ALL = {
     **PLAIN,
@@ -34,6 +35,7 @@ ALL = {
         Prodigy, d0=1e-3, slice_p=11, weight_decay=0.1, use_bias_correction=True, growth_rate=1.5
     ),
     "classic-coupled": partial(Prodigy, d0=1e-3, betas=(0, 0.99), weight_decay=0.1, decouple=False),
+    "auto-decay": partial(PLAIN["auto"], weight_decay=0.1),
     "nag-decay": partial(PLAIN["nag"], weight_decay=0.1),
     "adafactor-relative": partial(Adafactor, betas=(0.9,), caution=True, weight_decay=0.1),
     "adafactor-fairseq": partial(Adafactor, lr=0.1, behaviour="fairseq", beta1=0.9),
@@ -50,7 +52,7 @@ ALL = {
 }
 
 # Matrix algebra stays in torch. Muon's vectors have kernels, but those are 1.9's own.
-WITH_KERNELS = [name for name in ALL if not name.startswith(("kron", "prodigy-1.9-muon"))]
+WITH_KERNELS = [name for name in ALL if not name.startswith(("auto", "kron", "prodigy-1.9-muon"))]
 
 SMALL = [(), (1,), (7,), (7,), (40, 3), (40, 3), (40, 3), (3, 40), (33, 20), (6, 5, 3, 3)]
 

@@ -7,7 +7,7 @@ file in ``checkpoints/``; it is then kept as it is::
     PYTHONPATH=/tmp/release:plugins:benchmarks python tests/releases.py dadaptation-2.0
 
 ``format-1`` is stepfuse before it had ``d_max``, and ``format-1-flat`` before classic Prodigy's
-statistics had their parameter's shape.
+statistics had their parameter's shape. ``format-1-auto`` is the first form of Auto.
 """
 
 import copy
@@ -111,6 +111,7 @@ FROZEN = {
         *("prodigy", "prodigy-1.9-muon", "classic", "classic-sliced"),
         *("nag", "adafactor", "adan", "kron"),
     ],
+    "format-1-auto": ["auto"],
     "format-1-flat": ["classic"],
 }
 

@@ -59,7 +59,10 @@ def second_step(make, shapes, dtype=torch.float32, device="meta"):
 @pytest.mark.parametrize(
     ("make", "limit"),
     [
-        *((make, 6000 if name == "kron" else 1500) for name, make in cases.PLAIN.items()),
+        *(
+            (make, {"kron": 6000, "auto": 2500}.get(name, 1500))
+            for name, make in cases.PLAIN.items()
+        ),
         (stepfuse.Adafactor, 1500),
         (partial(stepfuse.ProdigyPlusScheduleFree, behaviour="1.9"), 1500),
         (stepfuse.Kron, 6000),

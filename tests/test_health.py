@@ -81,14 +81,16 @@ def test_a_healthy_run_is_quiet_from_warm_up_to_a_rate_of_zero(make, dtype, fuse
 
 
 @pytest.mark.parametrize(
-    ("options", "scale", "cause"),
-    [({"lr": 1e-4}, 1, "meant for Adam"), ({}, 1e-12, "swamps them")],
-    ids=["adam-rate", "tiny-gradients"],
+    ("name", "options", "scale", "cause"),
+    [
+        *((name, {"lr": 1e-4}, 1, "meant for Adam") for name in SELF_TUNING),
+        # Auto has no eps to swamp them.
+        *((name, {}, 1e-12, "swamps them") for name in SELF_TUNING if name != "auto"),
+    ],
 )
-@each_self_tuning
-def test_a_stuck_d_is_told_with_its_cause(make, options, scale, cause, told):
+def test_a_stuck_d_is_told_with_its_cause(name, options, scale, cause, told):
     model = LoRA()
-    model.train(make(model.params, d0=1e-6, **options), 100, scale)
+    model.train(SELF_TUNING[name](model.params, d0=1e-6, **options), 100, scale)
     (message,) = told()
     assert "d is stuck" in message
     assert cause in message

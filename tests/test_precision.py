@@ -36,6 +36,8 @@ def test_stochastic_rounding_is_unbiased(name):
         cases.PLAIN[name],
         {"lr": {"prodigy": 0.3, "classic": 0.1, "adan": 1}.get(name, 3e-4)},
     )
+    if name == "auto":
+        options["lr"] = 2  # whitening shrinks a gradient of rank 1
     if name == "kron":
         options["precond_dtype"] = torch.float32
     want = (1 - after_one_step(make, start.float(), grad, **options)).double().mean().item()

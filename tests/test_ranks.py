@@ -15,9 +15,11 @@ import stepfuse
 from cases import ALL, PLAIN, assert_same
 from forking import ranks_on_loopback, run_ranks
 
-MATRIX_ALGEBRA = ["kron", "prodigy-1.9-muon"]
+MATRIX_ALGEBRA = ["auto", "kron", "prodigy-1.9-muon"]
 SHARDABLE = [
-    name for name in ALL if "kron" not in name and not ALL[name].keywords.get("use_muon_pp")
+    name
+    for name in ALL
+    if not name.startswith(("auto", "kron")) and not ALL[name].keywords.get("use_muon_pp")
 ]
 
 

@@ -66,7 +66,7 @@ def test_a_published_optimizers_run_carries_on(release, run):
 @pytest.mark.parametrize(("file", "name"), [(f, name) for f in FROZEN for name in FROZEN[f]])
 def test_a_frozen_checkpoint_of_ours_carries_on(file, name):
     history = recorded(file)[name]
-    assert "d_max" not in history["optimizer"]["param_groups"][0]
+    assert ("d_max" in history["optimizer"]["param_groups"][0]) == (name == "auto")
     params = history["weights"] = [torch.nn.Parameter(x) for x in history["weights"]]
     params = copy.deepcopy(params)
     optimizer = cases.ALL[name](cases.in_two_groups(params))

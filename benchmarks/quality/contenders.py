@@ -55,6 +55,7 @@ CONTENDERS = {
         (1 / 27, 1 / 9, 1 / 3, 2 / 3),
         (None, 1.0, 0.1),
     ),
+    "Auto": Contender(stepfuse.Auto, _UNSCHEDULED),
     "ProdigyPlusScheduleFree": Contender(stepfuse.ProdigyPlusScheduleFree, _UNSCHEDULED),
     "Prodigy": Contender(stepfuse.Prodigy, Settings()),
     "DAdaptAdan": Contender(stepfuse.DAdaptAdan, Settings()),

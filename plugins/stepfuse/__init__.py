@@ -5,10 +5,11 @@ The names below are the whole public interface.
 
 from ._algorithms.adafactor import Adafactor
 from ._algorithms.adan import DAdaptAdan
+from ._algorithms.auto import Auto
 from ._algorithms.kron import Kron
 from ._algorithms.nag import NAG
 from ._algorithms.prodigy import Prodigy
 from ._algorithms.prodigy_schedulefree import ProdigyPlusScheduleFree
 
-__all__ = ["NAG", "Adafactor", "DAdaptAdan", "Kron", "Prodigy", "ProdigyPlusScheduleFree"]
+__all__ = ["NAG", "Adafactor", "Auto", "DAdaptAdan", "Kron", "Prodigy", "ProdigyPlusScheduleFree"]
 __version__ = "0.1.0"

@@ -14,6 +14,7 @@ from cases import assert_same
 from forking import ranks_on_loopback, run_ranks
 
 RATES = {
+    "auto": "--lr 1 --d0 1e-4",
     "prodigy_schedulefree": "--lr 1 --d0 1e-3",
     "prodigy": "--lr 1 --d0 1e-3",
     "stepfuse_nag": "--lr 0.1 --momentum 0.9",

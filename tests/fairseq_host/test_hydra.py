@@ -60,7 +60,7 @@ def test_a_misspelt_key_is_refused(prefix, text, tmp_path):
 @pytest.mark.parametrize("name", RATES)
 def test_bfloat16_resumes_exactly(name, mode, text, tmp_path):
     overrides = f"optimizer={name} common.bf16=true {mode}"
-    if name != "prodigy_schedulefree":
+    if name not in ("auto", "prodigy_schedulefree"):
         overrides += " lr_scheduler.total_num_update=20 lr_scheduler.warmup_updates=2"
     hydra("language_model", text, tmp_path / "whole", overrides, 8)
     for updates in (3, 8):

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import cases
 
 SETTINGS = {
+    "AutoScheduleFree": (1.0, ["d0=1e-4"]),
     "ProdigyPlusScheduleFree": (1.0, ["d0=1e-3"]),
     "Prodigy": (1.0, ["d0=1e-3", "d_coef=0.2"]),
     "NAG": (0.3, ["momentum=0.9"]),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -84,11 +84,11 @@ class ProdigyPlusScheduleFree(SelfTuning):
 
     _algorithm = "ProdigyPlusScheduleFree"
     _checks = prodigy_schedulefree_options.CHECKS
-    _shared = ("behaviour", "split_groups", "split_groups_mean")
+    _shared: ClassVar[tuple[str, ...]] = ("behaviour", "split_groups", "split_groups_mean")
     _sum_names = ("a", "b", "moved")
     _thrifty = ("zero_start", "frozen")
     _running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")
-    _published_keys = ("d_numerator", "train_mode", "prodigy_steps")
+    _published_keys: ClassVar[tuple[str, ...]] = ("d_numerator", "train_mode", "prodigy_steps")
     _rule = staticmethod(prodigy_schedulefree_rule.update)
 
     #: Where the training weights wait during evaluation. None is beside the parameters.
@@ -175,7 +175,7 @@ class ProdigyPlusScheduleFree(SelfTuning):
         """Put the averaged weights in the parameters. The training weights are kept aside."""
         self._loaded_in_eval = False
         for group in self.param_groups:
-            if group["use_schedulefree"] and group["train_mode"]:
+            if group.get("use_schedulefree", True) and group["train_mode"]:
                 schedule_free.show_average(group, self.state, self._spare_device)
                 group["train_mode"] = False
 
@@ -250,7 +250,7 @@ class ProdigyPlusScheduleFree(SelfTuning):
                 )
         if not all(group["train_mode"] for group in self.param_groups):
             raise RuntimeError(
-                "ProdigyPlusScheduleFree is in eval mode, so the parameters hold the averaged "
+                f"{self._algorithm} is in eval mode, so the parameters hold the averaged "
                 "weights. Call optimizer.train() before the forward pass."
             )
 

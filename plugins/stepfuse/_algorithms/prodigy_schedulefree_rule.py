@@ -54,7 +54,7 @@ def update(t: Trace, k: Any) -> None:
         u = u * (1 / excess if k.legacy else excess.rsqrt())
 
     if not k.frozen:
-        _statistics(t, k, w, first, moves)
+        statistics(t, k, w, first, moves)
     if k.schedulefree:
         schedule_free.move(t, k, u, moves)
         t.count("moved", moves)
@@ -129,7 +129,7 @@ def _muon(t: Trace, k: Any, g: Value, first: Value | None) -> Value:
     return x * (1 / (nu.sqrt() + 1e-8)).rounded(precision)
 
 
-def _statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | None) -> None:
+def statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | None) -> None:
     """This tensor's share of the numerator a and denominator b that estimate d."""
     dtype = _stats_dtype(t, k)
     g = t.grad.every(_STRIDE)

@@ -1,0 +1,3 @@
+# Every key: fairseq-train --optimizer auto --help
+_name: auto
+weight_decay: 0.0
