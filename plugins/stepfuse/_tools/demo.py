@@ -24,6 +24,7 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
+    "auto": Recipe("--lr 1", stepfuse.Auto),
     "prodigy_schedulefree": Recipe("--lr 1", partial(stepfuse.ProdigyPlusScheduleFree, d0=1e-5)),
     "prodigy": Recipe("--lr 1", stepfuse.Prodigy),
     "stepfuse_nag": Recipe(
