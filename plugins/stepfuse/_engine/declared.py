@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from .._distributed.shards import by_row_shape, is_sharded
@@ -48,9 +47,8 @@ class Declared:
         if key not in self._traced:
             coefficients = optimizer._coefficients(self._group, phase)
             flags = {**coefficients.flags, **dict.fromkeys(optimizer._thrifty * fullest, False)}
-            trace = self._traced[key] = Trace(tuple(param.shape), param.dtype, guard=False)
-            numbers = {name: trace.number(name) for name in coefficients.numbers}
-            optimizer._rule(trace, SimpleNamespace(**flags, **numbers))
+            trace = Trace(tuple(param.shape), param.dtype, guard=False)
+            self._traced[key] = trace.follow(optimizer._rule, flags, coefficients.numbers)
         return self._traced[key]
 
     def _next(self, entry: Entry) -> tuple[Hashable, dict[str, Any]]:

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -36,9 +35,7 @@ def chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[list
 def trace_rule(task: Task, shape: Shape, dtype: torch.dtype) -> Trace:
     variant = task.variant
     trace = Trace(shape, dtype, variant.guard)
-    numbers = {name: trace.number(name) for name in task.coefficients.numbers}
-    variant.rule(trace, SimpleNamespace(**variant.flags, **numbers))
-    return trace
+    return trace.follow(variant.rule, variant.flags, task.coefficients.numbers)
 
 
 def batches(tasks: list[Task]) -> Iterator[tuple[Block, list[Task]]]:

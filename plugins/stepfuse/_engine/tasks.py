@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import randomness, scalars
 from .scalars import Number
-from .trace import Trace
+from .trace import Rule
 from .transfer import upload
 
 if TYPE_CHECKING:
     from .blocks import Block
-
-# A rule: given one tensor, and its flags and numbers as attributes, records an update.
-Rule: TypeAlias = Callable[[Trace, Any], None]
 
 
 @dataclass(eq=False, slots=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import torch
 
@@ -14,6 +15,8 @@ from .graph import Shape, Value, flat, pointwise
 Start: TypeAlias = float | Callable[[torch.Tensor], torch.Tensor]
 # An entry of a parameter's state, or one item of an entry that is a list.
 StateKey: TypeAlias = str | tuple[str, int]
+# A rule: given one tensor, and its flags and numbers as attributes, records an update.
+Rule: TypeAlias = Callable[["Trace", Any], None]
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -73,6 +76,11 @@ class Trace:
             self.healthy = total.abs() < math.sqrt(torch.finfo(self.wide).max) / 16
             self.grad = pointwise("screen", self.grad, self.healthy)
             self.sums["nonfinite"] = 1 - self.healthy
+
+    def follow(self, rule: Rule, flags: Mapping[str, Any], numbers: Iterable[str]) -> Trace:
+        """Record what ``rule`` does, given its flags and the names of its numbers."""
+        rule(self, SimpleNamespace(**flags, **{name: self.number(name) for name in numbers}))
+        return self
 
     def number(self, name: str) -> Value:
         """A coefficient that may change from step to step."""
