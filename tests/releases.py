@@ -8,12 +8,15 @@ file in ``checkpoints/``; it is then kept as it is::
 
 ``format-1`` is stepfuse before it had ``d_max``, and ``format-1-flat`` before classic Prodigy's
 statistics had their parameter's shape. ``format-1-auto`` is the first form of Auto.
+``format-1-pickles`` has whole optimizers as release ce2e2e0 pickled them.
 """
 
 import copy
 import gzip
 import io
+import pickle
 import sys
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -21,6 +24,7 @@ from unittest import mock
 import torch
 
 import cases
+import kohya_hooks
 import published
 
 FOLDER = Path(__file__).parent / "checkpoints"
@@ -114,6 +118,24 @@ FROZEN = {
     "format-1-auto": ["auto"],
     "format-1-flat": ["classic"],
 }
+PICKLED = {
+    **{
+        name: cases.PLAIN[name]
+        for name in ("prodigy", "classic", "nag", "adafactor", "adan", "kron", "auto")
+    },
+    **{
+        f"kohya_hooks.{name}": partial(getattr(kohya_hooks, name), **options)
+        for name, options in {
+            "ProdigyPlusScheduleFree": {"d0": 1e-3},
+            "AutoScheduleFree": {"d0": 1e-4},
+            "Prodigy": {"d0": 1e-3},
+            "DAdaptAdan": {"d0": 1e-3},
+            "NAG": {"lr": 0.02, "momentum": 0.9},
+            "Adafactor": {},
+            "Kron": {"lr": 0.02, "memory_save_mode": "all_diag"},
+        }.items()
+    },
+}
 
 
 def start(dtype):
@@ -177,8 +199,20 @@ def recorded(name):
     return torch.load(io.BytesIO(content), weights_only=True)
 
 
+def _pickled(make):
+    params = start(F32)[:3]
+    optimizer = make([{"params": params}], fused_back_pass=True)
+    carry_on(optimizer, params, range(6))
+    optimizer.eval()
+    content = torch.frombuffer(bytearray(pickle.dumps(optimizer)), dtype=torch.uint8)
+    saved = copy.deepcopy({"weights": params, "optimizer": optimizer.state_dict()})
+    return {**saved, "pickle": content, "later": carry_on(optimizer, params, range(6, 12))}
+
+
 def _record(name):
-    if name in FROZEN:
+    if name == "format-1-pickles":
+        histories = {key: _pickled(make) for key, make in PICKLED.items()}
+    elif name in FROZEN:
         histories = {key: _history(cases.ALL[key], F32, "eval", 6) for key in FROZEN[name]}
     else:
         histories = {str(run): history(run) for run in RECORDED[name]}

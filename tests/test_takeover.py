@@ -1,6 +1,7 @@
 """A run that another release began carries on here as it would have there."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import cases
 import published
 import releases
 import stepfuse
-from releases import BF16, FROZEN, LIVE, RECORDED, carry_on, recorded
+from releases import BF16, FROZEN, LIVE, PICKLED, RECORDED, carry_on, recorded
 
 RUNS = [
     *(pytest.param(None, run, id=str(run)) for run in LIVE),
@@ -73,6 +74,19 @@ def test_a_frozen_checkpoint_of_ours_carries_on(file, name):
     optimizer.load_state_dict(history["optimizer"])
     limit = 0.01 if name.startswith("prodigy") else 1e-4
     assert error(carry_on(optimizer, params, range(6, 12)), history) < limit
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_frozen_pickle_of_ours_opens_whole_and_carries_on(name):
+    history = recorded("format-1-pickles")[name]
+    optimizer = pickle.loads(history["pickle"].numpy().tobytes())
+    assert type(optimizer) is PICKLED[name].func
+    cases.assert_same(optimizer.state_dict(), history["optimizer"])
+    params = optimizer.param_groups[0]["params"]
+    limit = 0.01 if "ProdigyPlus" in type(optimizer).__name__ else 1e-4
+    assert error(carry_on(optimizer, params, range(6, 12)), history) < limit
+    params[1].sum().backward()
+    assert params[1].grad is None  # it is still fused
 
 
 def test_kron_keeps_timms_choice_between_two_longest_axes(monkeypatch):
