@@ -5,6 +5,7 @@ Most of the time goes to compiling, so several processes share the work.
 
 from __future__ import annotations
 
+import importlib
 import json
 import multiprocessing
 import sys
@@ -18,7 +19,6 @@ from pathlib import Path
 import torch
 
 import kernel_checks as checks
-import recorded
 from cases import PLAIN, WITH_KERNELS
 
 _DTYPES = {"F32": torch.float32, "F64": torch.float64, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -37,22 +37,23 @@ def _read_safetensors(path: str) -> dict[str, torch.Tensor]:
     }
 
 
-def _recordings(folder: Path) -> tuple[types.ModuleType, dict[str, dict]]:
+def _recorded() -> types.ModuleType:
     # The traces' own reader imports safetensors, which a bare machine lacks.
     sys.modules["safetensors.torch"] = types.SimpleNamespace(load_file=_read_safetensors)
-    return recorded.load(folder)
+    return importlib.import_module("recorded")
 
 
-def matches_the_trace(folder: Path, name: str, device: str) -> None:
-    replay, traces = _recordings(folder)
-    got = replay.replay(traces[name], recorded.maker(traces[name], backend="triton"), device)
-    faults = replay.compare(traces[name], got)
+def matches_the_trace(name: str, device: str) -> None:
+    recorded = _recorded()
+    case = recorded.CASES[name]
+    got = recorded.replay.replay(case, recorded.maker(case, backend="triton"), device)
+    faults = recorded.replay.compare(case, got)
     assert not faults, faults
 
 
-def _all_checks(device: str, folder: Path) -> list[partial[None]]:
+def _all_checks(device: str) -> list[partial[None]]:
     defaults = [name for name in PLAIN if name in WITH_KERNELS]
-    traces = [partial(matches_the_trace, folder, name) for name in _recordings(folder)[1]]
+    traces = [partial(matches_the_trace, name) for name in _recorded().CASES]
     found = [partial(checks.follows_torch, name, torch.float32) for name in WITH_KERNELS]
     for name in defaults:
         found += [partial(checks.follows_torch, name, dtype) for dtype in checks.DTYPES[1:]]
@@ -83,9 +84,9 @@ def _run(check: partial[None], device: str) -> None:
         torch.cuda.empty_cache()
 
 
-def run_all(device: str, traces: Path, workers: int) -> tuple[int, list[str]]:
+def run_all(device: str, workers: int) -> tuple[int, list[str]]:
     """The number of checks, and a report of each that failed."""
-    found, failures = _all_checks(device, traces), []
+    found, failures = _all_checks(device), []
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for check, future in [(check, pool.submit(_run, check, device)) for check in found]:
             if error := future.exception():

@@ -20,9 +20,6 @@ def arguments() -> argparse.Namespace:
     install = f"made by: pip install --no-deps --target FOLDER {PEERS}"
     parser.add_argument("--peers", type=Path, help=f"the published optimizers, {install}")
     parser.add_argument(
-        "--traces", type=Path, default=ROOT.parent / "shared" / "traces", help="the recorded runs"
-    )
-    parser.add_argument(
         "--out", type=Path, default=Path("build/gpu-report"), help="default: %(default)s"
     )
     parser.add_argument("--only", choices=("checks", "goals"), help="run one half")
@@ -54,8 +51,6 @@ def main() -> None:
         sys.exit("torch finds no CUDA GPU. To try the script itself, pass --rehearse.")
     if reason := device_fault(torch.device(device)):
         sys.exit(f"Triton cannot run here: {reason}.")
-    if args.only != "goals" and not (args.traces / "replay.py").exists():
-        sys.exit(f"{args.traces} has no recorded runs. Pass --traces, or --only goals.")
     missing = [x for x in ("prodigyplus", "timm") if not importlib.util.find_spec(x)]
     if args.only != "checks" and missing:
         sys.exit(f"{missing[0]} is not installed. Pass --peers (see --help), or --only checks.")
@@ -85,7 +80,7 @@ def main() -> None:
                 (args.out / "goals.svg").write_text(bar_chart(card, bars), encoding="utf-8")
             write("\n![Each result as a share of its goal](goals.svg)\n")
         if args.only != "goals":
-            count, failures = gpu_checks.run_all(device, args.traces, args.workers)
+            count, failures = gpu_checks.run_all(device, args.workers)
             write(f"{count - len(failures)} of {count} checks passed.")
             for failure in failures:
                 write(f"\n```\n{failure}```")

@@ -1,20 +1,11 @@
-"""The runs recorded from the published optimizers, which are kept outside the repository."""
+"""The runs in ``traces/``, which were recorded from the published optimizers."""
 
-import importlib.util
-import os
 from pathlib import Path
 
 import stepfuse
+from traces import replay
 
-FOLDER = Path(os.environ.get("STEPFUSE_TRACES", Path(__file__).parents[2] / "shared" / "traces"))
-
-
-def load(folder):
-    """The folder's module that replays runs, and the runs by name."""
-    spec = importlib.util.spec_from_file_location("replay", folder / "replay.py")
-    replay = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(replay)
-    return replay, {case["name"]: case for case in replay.load_cases(folder)}
+CASES = {case["name"]: case for case in replay.load_cases(Path(replay.__file__).parent)}
 
 
 def maker(case, **extra):

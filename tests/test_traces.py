@@ -2,12 +2,9 @@ import pytest
 import torch
 
 from marks import SLOW_KERNELS
-from recorded import FOLDER, load, maker
+from recorded import CASES, maker
+from traces import replay
 
-if not (FOLDER / "replay.py").exists():
-    pytest.skip(f"no recorded traces in {FOLDER}; set STEPFUSE_TRACES", allow_module_level=True)
-
-replay, CASES = load(FOLDER)
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 

@@ -1,6 +1,5 @@
 """stepfuse_nag and stepfuse_adafactor beside the built-ins that they replace."""
 
-import json
 import re
 from pathlib import Path
 
@@ -9,11 +8,11 @@ import torch
 
 import cases
 import published
+import published_settings
 import stepfuse
 from commands import assert_same_model, live, load, train
 
 SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 4"
-SETTINGS = Path(__file__).parents[3] / "shared" / "settings.json"
 
 
 def assert_follows(ours, theirs, start):
@@ -113,9 +112,7 @@ def test_the_core_follows_fairseqs_adafactor(options):
 
 
 def test_published_settings_run_with_only_the_name_changed(data, tmp_path):
-    if not SETTINGS.exists():
-        pytest.skip(f"no {SETTINGS}")
-    for entry in json.loads(SETTINGS.read_text(encoding="utf-8"))["fairseq"]:
+    for entry in published_settings.entries("fairseq"):
         flags = re.sub(r"--optimizer ", "--optimizer stepfuse_", entry["flags"])
         train(data, tmp_path / entry["id"], f"{flags} --stop-time-hours 1e-4", 10**6)
         state = load(tmp_path / entry["id"])["last_optimizer_state"]

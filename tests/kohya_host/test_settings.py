@@ -1,6 +1,5 @@
 """Settings as people type them: in the constructor, the launcher and `stepfuse check`."""
 
-import json
 import subprocess
 import sys
 from importlib.resources import files
@@ -11,11 +10,11 @@ import pytest
 import cases
 import kohya_hooks
 import published
+import published_settings
 from kohya_hooks import _arguments, _launcher
 from kohya_hooks._check import check, tomllib
 from loop import settings, train
 
-PUBLISHED = Path(__file__).parents[3] / "shared" / "settings.json"
 CONFIGS = sorted(Path(str(files("stepfuse.configs")), "kohya").glob("*.toml"))
 TYPES = {"adafactor": "Adafactor", "SGDNesterov": "NAG", "DAdaptation": "DAdaptAdan"}
 REFUSED = {
@@ -25,9 +24,7 @@ REFUSED = {
 
 
 def published_entries():
-    if not PUBLISHED.exists():
-        pytest.skip(f"no {PUBLISHED}")
-    for entry in json.loads(PUBLISHED.read_text(encoding="utf-8"))["kohya"]:
+    for entry in published_settings.entries("kohya"):
         name = entry["optimizer_type"].split(".")[-1]
         yield {**entry, "optimizer_type": f"kohya_hooks.{TYPES.get(name, name)}"}
 
