@@ -44,7 +44,7 @@ def main() -> None:
     import gpu_checks
     import gpu_goals
     from bar_chart import bar_chart
-    from stepfuse._triton.trial import device_fault
+    from stepfuse._drivers.kernels.trial import device_fault
 
     device = "cpu" if args.rehearse else "cuda"
     if not args.rehearse and not torch.cuda.is_available():

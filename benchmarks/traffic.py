@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shape_sets
 import stepfuse
-from stepfuse._triton import runtime
-from stepfuse._triton.plan import Plan
+from stepfuse._drivers.kernels.plan import Plan
+from stepfuse._drivers.kernels.triton import runtime
 
 Make = Callable[..., Any]
 

@@ -13,8 +13,8 @@ from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor
 
-from stepfuse._engine.checkpoint import STEPPED
-from stepfuse._engine.optimizer import Optimizer
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._state.checkpoint import STEPPED
 
 from ._flags import add_flags
 from ._sharding import Shards

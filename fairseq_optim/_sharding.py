@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from fairseq.utils import move_to_cpu
 
-from stepfuse._engine.driver import chunks
-from stepfuse._engine.optimizer import Optimizer
+from stepfuse._drivers.eager.driver import chunks
+from stepfuse._optimizer.optimizer import Optimizer
 
 
 class Shards:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import kohya_hooks
-from stepfuse._engine.options import OptionError, nearest
+from stepfuse._optimizer.options import OptionError, nearest
 
 from . import _arguments
 from ._report import logger

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from stepfuse._algorithms.self_tuning import ADAM_SIZED
-from stepfuse._engine.checkpoint import map_tensors
-from stepfuse._engine.optimizer import Optimizer
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._state.checkpoint import map_tensors
 
 from ._trainer import Trainer
 

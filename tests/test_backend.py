@@ -13,9 +13,10 @@ import cases
 import kernel_checks
 import stepfuse
 from cases import PLAIN, assert_same, run, snapshot
-from stepfuse._engine import backend
+from stepfuse._drivers import backend
+from stepfuse._drivers.kernels import tile, trial
+from stepfuse._drivers.kernels.triton import runtime
 from stepfuse._tools import doctor
-from stepfuse._triton import runtime, tile, trial
 
 pytestmark = pytest.mark.kernels
 

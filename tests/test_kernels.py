@@ -17,8 +17,9 @@ import stepfuse
 import traffic
 from cases import PLAIN, WITH_KERNELS
 from kernel_checks import DTYPES
-from stepfuse._engine import scalars
-from stepfuse._triton import bookkeeping, runtime
+from stepfuse._drivers.kernels import bookkeeping
+from stepfuse._drivers.kernels.triton import runtime
+from stepfuse._language import scalars
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
 

@@ -14,7 +14,7 @@ import torch
 import cases
 import shape_sets
 import traffic
-from stepfuse._triton import runtime
+from stepfuse._drivers.kernels.triton import runtime
 
 ARCHITECTURES = (80, 89, 90)
 LAYOUTS = [(1280, 32), (32, 1280), (1280, 1280), (640, 320, 3, 3), (1280,), (7,)]

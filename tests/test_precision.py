@@ -5,7 +5,7 @@ import torch
 
 import cases
 from marks import each_optimizer
-from stepfuse._engine import randomness
+from stepfuse._language import randomness
 
 CPU = torch.device("cpu")
 

@@ -9,15 +9,16 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from .._engine import options
-from .._engine.algorithm import Totals
-from .._engine.base import Group
-from .._engine.graph import Shape, Value, cut
-from .._engine.loading import SavedGroup
-from .._engine.optimizer import CommonOptions, Optimizer
-from .._engine.options import OptionError
-from .._engine.tasks import Coefficients, Slot
-from .._engine.trace import Trace
+from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Shape, Value, cut
+from stepfuse._optimizer import options
+from stepfuse._optimizer.algorithm import Totals
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
+from stepfuse._optimizer.options import OptionError
+from stepfuse._state.loading import SavedGroup
+
 from . import adoption
 from .cautious import cautious
 

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.loading import SavedGroup
+from stepfuse._state.loading import SavedGroup
+
 from .kron_factors import Layout
 
 _SPEED = {"exp_avg_x0_dot": 0.0, "max_x0_minus_l1_norm": 1e-8, "max_x0_minus_l2_norm": 1e-8}

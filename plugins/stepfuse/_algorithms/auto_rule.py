@@ -6,8 +6,9 @@ import math
 from functools import partial
 from typing import Any
 
-from .._engine.graph import Value, call
-from .._engine.trace import Trace
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Value, call
+
 from . import schedule_free, whitening
 from .prodigy_schedulefree_rule import statistics
 

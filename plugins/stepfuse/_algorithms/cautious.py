@@ -1,6 +1,6 @@
 """Cautious updates (Liang et al., arXiv:2411.16085)."""
 
-from .._engine.graph import Value
+from stepfuse._language.values import Value
 
 
 def cautious(update: Value, direction: Value) -> Value:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._distributed.shards import is_sharded
-from .._engine.graph import Value
-from .._engine.trace import Trace
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Value
+from stepfuse._state.shards import is_sharded
 
 
 def note_zero_starts(params: list[Tensor], state: Mapping[Tensor, dict[str, Any]]) -> None:

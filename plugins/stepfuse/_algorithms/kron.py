@@ -12,14 +12,16 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from .._engine import options, randomness
-from .._engine.base import Group
-from .._engine.graph import Shape, call
-from .._engine.loading import SavedGroup
-from .._engine.optimizer import CommonOptions, Optimizer
-from .._engine.options import OptionError
-from .._engine.tasks import Coefficients, Slot, Task
-from .._engine.trace import Trace
+from stepfuse._drivers.tasks import Coefficients, Slot, Task
+from stepfuse._language import randomness
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Shape, call
+from stepfuse._optimizer import options
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
+from stepfuse._optimizer.options import OptionError
+from stepfuse._state.loading import SavedGroup
+
 from . import adoption, kron_factors, kron_memory
 
 # Factors that are fitted to zero gradients grow without limit. They are for this many steps, as

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._engine.base import Group
-from .._engine.trace import stored_dtype
+from stepfuse._language.trace import stored_dtype
+from stepfuse._optimizer.base import Group
+
 from .kron_factors import Layout
 
 logger = logging.getLogger("stepfuse")

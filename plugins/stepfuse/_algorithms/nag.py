@@ -7,13 +7,13 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from .._engine import options
-from .._engine.algorithm import Totals
-from .._engine.base import Group
-from .._engine.loading import SavedGroup
-from .._engine.optimizer import CommonOptions, Optimizer
-from .._engine.tasks import Coefficients
-from .._engine.trace import Trace
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._language.trace import Trace
+from stepfuse._optimizer import options
+from stepfuse._optimizer.algorithm import Totals
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
+from stepfuse._state.loading import SavedGroup
 
 
 class NAG(Optimizer):

@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from .._engine import options
-from .._engine.algorithm import Totals
-from .._engine.base import Group
-from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import CommonOptions
-from .._engine.scalars import Scalar, scalar, total, where
-from .._engine.tasks import Coefficients, Slot
-from .._engine.trace import Trace
+from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._language.scalars import Scalar, scalar, total, where
+from stepfuse._language.trace import Trace
+from stepfuse._optimizer import options
+from stepfuse._optimizer.algorithm import Totals
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.optimizer import CommonOptions
+from stepfuse._state.loading import SavedGroup, Shapes
+
 from . import adoption
 from .distance import back_to_start, note_zero_starts
 from .self_tuning import SelfTuning, capped, check_d_max

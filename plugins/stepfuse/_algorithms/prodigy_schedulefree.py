@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from .._engine import options
-from .._engine.algorithm import Totals
-from .._engine.base import Group
-from .._engine.loading import SavedGroup, Shapes
-from .._engine.optimizer import EngineOptions
-from .._engine.scalars import Number, Scalar, scalar, total, where
-from .._engine.tasks import Coefficients, Slot
+from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._language.scalars import Number, Scalar, scalar, total, where
+from stepfuse._optimizer import options
+from stepfuse._optimizer.algorithm import Totals
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.optimizer import EngineOptions
+from stepfuse._state.loading import SavedGroup, Shapes
+
 from . import adoption, prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
 from . import prodigy_schedulefree_estimate as estimate
 from .distance import note_zero_starts

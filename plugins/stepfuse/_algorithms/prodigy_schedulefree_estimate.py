@@ -6,8 +6,9 @@ gradient.
 
 from __future__ import annotations
 
-from .._engine.base import Group
-from .._engine.scalars import Scalar, scalar, where
+from stepfuse._language.scalars import Scalar, scalar, where
+from stepfuse._optimizer.base import Group
+
 from .self_tuning import capped
 
 RUNNING = ("d", "d_prev", "d_numerator", "max_d_numerator", "d_denom")

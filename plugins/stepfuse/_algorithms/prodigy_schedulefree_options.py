@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import warnings
 
-from .._engine import options
-from .._engine.base import Group
-from .._engine.options import Check, OptionError
+from stepfuse._optimizer import options
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.options import Check, OptionError
+
 from .self_tuning import check_d_max
 
 logger = logging.getLogger("stepfuse")

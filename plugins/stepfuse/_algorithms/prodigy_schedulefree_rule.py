@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from .._engine.graph import Value, call, cut
-from .._engine.trace import Trace
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Value, call, cut
+
 from . import muon, schedule_free
 from .cautious import cautious
 from .distance import back_to_start

@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._distributed.shards import drop_gathered_copies, local, own_rows, sharded_like
-from .._engine.base import Group
-from .._engine.driver import chunks
-from .._engine.graph import Value
-from .._engine.scalars import Scalar, where
-from .._engine.trace import Trace, working_dtype
+from stepfuse._drivers.eager.driver import chunks
+from stepfuse._language.scalars import Scalar, where
+from stepfuse._language.trace import Trace, working_dtype
+from stepfuse._language.values import Value
+from stepfuse._optimizer.base import Group
+from stepfuse._state.shards import drop_gathered_copies, local, own_rows, sharded_like
+
 from .cautious import cautious
 
 T = TypeVar("T")

@@ -7,14 +7,14 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from .._engine import options
-from .._engine.base import Group
-from .._engine.health import PERIOD, RISING, Finding, Monitor
-from .._engine.loading import SavedGroup
-from .._engine.optimizer import Optimizer
-from .._engine.options import OptionError
-from .._engine.readings import Reading
-from .._engine.scalars import Scalar
+from stepfuse._language.scalars import Scalar
+from stepfuse._optimizer import options
+from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.health import PERIOD, RISING, Finding, Monitor
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import OptionError
+from stepfuse._optimizer.readings import Reading
+from stepfuse._state.loading import SavedGroup
 
 # A multiplier on d below this was almost certainly meant for Adam.
 ADAM_SIZED = 0.02

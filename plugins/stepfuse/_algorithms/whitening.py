@@ -11,8 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._engine.graph import Shape
-from .._engine.stacked import matmul, norm
+from stepfuse._language.stacked import matmul, norm
+from stepfuse._language.values import Shape
 
 # A longer side is whitened in equal blocks, which bounds the work and the state per weight.
 _LARGEST_BLOCK = 256

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import stepfuse
+from stepfuse._optimizer.optimizer import Optimizer
 
-from .._engine.optimizer import Optimizer
 from . import demo_corpus, demo_lora, fairseq_setup
 from .errors import UserError
 

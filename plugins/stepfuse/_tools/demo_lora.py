@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._engine.optimizer import Optimizer
+from stepfuse._optimizer.optimizer import Optimizer
 
 _RANK = 8
 _BLOCK = 64  # tokens in a sample

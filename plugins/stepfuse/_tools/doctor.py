@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import stepfuse
+from stepfuse._drivers.backend import auto_obstacle
 
-from .._engine.backend import auto_obstacle
 from .errors import UserError
 from .fairseq_setup import FAIRSEQ, hook_installed, version
 

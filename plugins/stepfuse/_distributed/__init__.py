@@ -1,1 +1,0 @@
-"""Several ranks, on torch's own engines: DDP, ZeroRedundancyOptimizer and FSDP."""

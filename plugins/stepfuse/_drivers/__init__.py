@@ -1,0 +1,1 @@
+"""The ways to run a rule on many tensors. They know no algorithm."""

@@ -1,0 +1,1 @@
+"""Runs rules as torch operations on stacked tensors."""

@@ -1,0 +1,53 @@
+"""Scratch memory for the batch being updated."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from stepfuse._devices import Stack
+from stepfuse._language.stacked import chunk_elements
+from stepfuse._language.values import Shape
+
+
+class Workspace:
+    """Hands out stacked buffers, valid until the next request.
+
+    A GPU's allocator already recycles memory. A CPU's returns large blocks to the system, and
+    faulting them in again costs more than the maths, so there one arena is reused.
+    """
+
+    def __init__(self) -> None:
+        self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._views: dict[Any, list[Stack]] = {}
+        self._oversized = False
+
+    def take(
+        self, buffers: int, count: int, shape: Shape, dtype: torch.dtype, device: torch.device
+    ) -> list[Stack]:
+        """``buffers`` stacks of ``count`` tensors."""
+        full = (buffers, count, *(shape or (1,)))
+        if device.type != "cpu":
+            return [Stack(x, shape) for x in torch.empty(full, dtype=dtype, device=device).unbind()]
+        key = (buffers, count, shape, dtype)
+        if key not in self._views:
+            size = math.prod(full) * dtype.itemsize
+            if size > self._arena.numel():
+                self._drop()
+                self._arena = torch.empty(size, dtype=torch.uint8, device="cpu")
+                self._oversized = math.prod(full[1:]) > chunk_elements(device)
+            memory = self._arena[:size].view(dtype).view(full)
+            self._views[key] = [Stack(x, shape) for x in memory.unbind()]
+        return self._views[key]
+
+    def trim(self) -> None:
+        """Keep no more than a few chunks between steps."""
+        if self._oversized:
+            self._drop()
+
+    def _drop(self) -> None:
+        self._views.clear()
+        self._arena = self._arena.new_empty(0)
+        self._oversized = False

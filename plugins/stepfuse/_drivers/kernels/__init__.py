@@ -1,0 +1,1 @@
+"""Lowers rules to kernels that update many tensors in one launch."""

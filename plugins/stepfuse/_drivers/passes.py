@@ -1,0 +1,62 @@
+"""Orders a rule's work into passes, for a tensor that is cut into parts: regions, or shards.
+
+A reduction across parts is a *total*: one pass leaves a partial sum from each part, and later
+passes can use their sum. Only totals are kept between passes: anything else is cheaper to compute
+again than to store. The parts' own weights and state are written in the last pass, and state that
+they share after it. A bad gradient's stores are skipped, so it need not be screened.
+"""
+
+from __future__ import annotations
+
+from stepfuse._language.domains import REDUCTIONS, Domain
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Value
+
+from .eager.rewriting import operands
+
+
+def source_of(reduction: Value) -> Value:
+    return operands(reduction)[0]
+
+
+def inputs(value: Value) -> list[Value]:
+    return operands(value)[:1] if value.op == "screen" else operands(value)
+
+
+class Passes:
+    """``cut`` has the axes along which the tensor is divided."""
+
+    def __init__(self, trace: Trace, domains: dict[Value, Domain], cut: frozenset[int]) -> None:
+        self.trace, self.domains, self._cut = trace, domains, cut
+        #: Each comes after those that it needs.
+        self.totals = [x for x in domains if x.op in REDUCTIONS and self.reduced_axes(x) & cut]
+        self.divided_stores = [store for store in trace.stores if self.is_divided(store.old)]
+        self.shared_stores = [store for store in trace.stores if not self.is_divided(store.old)]
+
+        ready: dict[Value, int] = {}  # the first pass that could use each value
+        for value in domains:
+            ready[value] = max((ready[operand] for operand in inputs(value)), default=0)
+            if value in self.totals:
+                divided = self.is_divided(source_of(value))
+                ready[value] = ready[value] + 1 if divided else max(ready[value], 1)
+
+        needs = [x for store in self.divided_stores for x in (store.new, store.when, trace.healthy)]
+        needs += [source_of(total) for total in self.totals if self.is_divided(source_of(total))]
+        early = {x for x in needs if x is not None}
+        self.last = max((ready[value] for value in early), default=0)
+        for value in reversed(domains):
+            if value in early:
+                early.update(inputs(value))
+        # The last pass reads everything anyway, so it takes the totals that no pass needs.
+        self._made_in = {x: ready[x] - 1 if x in early else self.last for x in self.totals}
+
+    def totals_of(self, level: int) -> list[Value]:
+        """The totals that are known once pass ``level`` is over."""
+        return [total for total in self.totals if self._made_in[total] == level]
+
+    def is_divided(self, value: Value) -> bool:
+        """Whether each of the value's elements belongs to one part."""
+        return self._cut <= self.domains[value].axes
+
+    def reduced_axes(self, reduction: Value) -> frozenset[int]:
+        return self.domains[source_of(reduction)].axes - self.domains[reduction].axes

@@ -1,0 +1,1 @@
+"""Runs rules on each rank's rows of sharded tensors."""

@@ -1,0 +1,199 @@
+"""Updates DTensor parameters, each rank its own rows.
+
+All tensors take each pass together, so that one collective a pass exchanges all their totals.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stepfuse._drivers.eager.batch import is_dithered, numbers_of, round_stochastically
+from stepfuse._drivers.eager.driver import chunks, trace_rule
+from stepfuse._drivers.passes import Passes, source_of
+from stepfuse._drivers.sums import Sums
+from stepfuse._drivers.tasks import Task
+from stepfuse._language.domains import domains, state_domain
+from stepfuse._language.trace import StateSpec, Store
+from stepfuse._language.values import Value
+from stepfuse._state.shards import (
+    Shard,
+    by_row_shape,
+    is_sharded,
+    local,
+    own_rows,
+    shard_of,
+    sharded_like,
+)
+
+from .evaluation import Evaluation
+
+
+class ShardDriver:
+    def __init__(self) -> None:
+        self._passes: dict[Hashable, Passes] = {}
+
+    def run(self, tasks: list[Task], sums: Sums) -> None:
+        alike: dict[Hashable, list[Task]] = defaultdict(list)
+        for task in sorted(tasks, key=lambda task: task.slot.index):
+            param: Any = task.slot.param
+            alike[task.variant, param.shape, param.dtype, param.device, shard_of(param)].append(
+                task
+            )
+        families = [_Family(self._plan(key, same[0]), same) for key, same in alike.items()]
+        _add_over_ranks([item for family in families for item in family.to_gather()])
+        for level in range(max(family.passes.last for family in families) + 1):
+            _add_over_ranks([item for family in families for item in family.make_pass(level)])
+        for family in families:
+            family.finish(sums)
+
+    def _plan(self, key: Hashable, task: Task) -> Passes:
+        if key not in self._passes:
+            trace = trace_rule(task, tuple(task.slot.param.shape), task.slot.param.dtype)
+            self._passes[key] = Passes(trace, domains(trace), frozenset({0}))
+        return self._passes[key]
+
+
+def _add_over_ranks(items: list[tuple[Any, Tensor]]) -> None:
+    """Sum each tensor, in place, over its process group."""
+    kinds = defaultdict(list)
+    for group, x in items:
+        if group is not None:
+            kinds[group, x.dtype, x.device].append(x)
+    for (group, _, _), tensors in kinds.items():
+        joined = torch.cat([x.flatten() for x in tensors])
+        dist.all_reduce(joined, group=group)
+        for x, part in zip(tensors, joined.split([x.numel() for x in tensors]), strict=True):
+            x.copy_(part.view(x.shape))
+
+
+class _Family:
+    """Tensors of one shape, dtype, variant and sharding."""
+
+    def __init__(self, passes: Passes, tasks: list[Task]) -> None:
+        self.passes, self._trace, self._tasks = passes, passes.trace, tasks
+        self._shard = self._own = shard_of(tasks[0].slot.param)
+        self._params = [local(task.slot.param) for task in tasks]
+        self._grads = [local(_placed_like(task.grad, task.slot.param)) for task in tasks]
+        self._totals: dict[Value, Tensor] = {}
+        # The state of a single row has no axis to be cut along, so every rank updates a copy.
+        self._copied = self._trace.shape[0] == 1 and self._own.group is not None
+
+    def to_gather(self) -> list[tuple[Any, Tensor]]:
+        if not self._copied:
+            return []
+        shape = (2, len(self._tasks), *self._trace.shape)
+        both = self._params[0].new_zeros(shape, dtype=self._trace.wide)
+        if self._own.stop > self._own.start:
+            both[0], both[1] = torch.stack(self._params), torch.stack(self._grads)
+        self._params, self._grads, self._shard = [*both[0]], [*both[1]], Shard(0, 1, None)
+        return [(self._own.group, both)]
+
+    def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
+        """Returns this rank's partial sums, which must be added over the ranks in place."""
+        if level == 0:
+            self._provide_state()
+        totals = self.passes.totals_of(level)
+        stores = self.passes.divided_stores if level == self.passes.last else []
+        parts: dict[Value, list[Tensor]] = defaultdict(list)
+        for some, evaluation in self._chunks() if totals or stores else ():
+            known = evaluation.values([*map(source_of, totals), *self._needs(stores)])
+            for total in totals:
+                parts[total].append(evaluation.partial_sum(total, known[source_of(total)]))
+            self._store(stores, known, some)
+        self._totals |= {total: torch.cat(each) for total, each in parts.items()}
+        return [(self._shard.group, self._totals[total]) for total in totals]
+
+    def finish(self, sums: Sums) -> None:
+        stores, healthy = self.passes.shared_stores, self._trace.healthy
+        for some, evaluation in self._chunks():
+            known = evaluation.values([*self._trace.sums.values(), *self._needs(stores)])
+            tasks, shares = self._tasks[some], {}
+            for name, share in self._trace.sums.items():
+                x = known[share]
+                if healthy is not None and name != "nonfinite":
+                    x = torch.where(known[healthy] > 0, x, 0)
+                shares[name] = x.flatten().expand(len(tasks))
+            sums.record([task.slot.index for task in tasks], shares)
+            self._store(stores, known, some)
+        for task, copy in zip(self._tasks, self._params, strict=True) if self._copied else ():
+            local(task.slot.param).copy_(own_rows(copy, task.slot.param))
+        torch.autograd.graph.increment_version([task.slot.param for task in self._tasks])
+
+    def _chunks(self) -> Iterator[tuple[slice, Evaluation]]:
+        first = self._params[0]
+        for chunk in chunks(range(len(self._tasks)), max(1, first.numel()), first.device):
+            some = slice(chunk[0], chunk[-1] + 1)
+            totals = {total: x[some] for total, x in self._totals.items()}
+            load = partial(self._load, some, numbers_of(self._tasks[some], self._trace))
+            yield some, Evaluation(self.passes, self._shard, load, totals)
+
+    def _tensors(self, leaf: Value, some: slice) -> list[Tensor]:
+        if leaf.op == "state":
+            return [local(task.state[leaf.detail]) for task in self._tasks[some]]
+        return (self._params if leaf.op == "param" else self._grads)[some]
+
+    def _load(self, some: slice, numbers: dict[str, Tensor], leaf: Value) -> Tensor:
+        if leaf.op == "number":
+            return numbers[leaf.detail]
+        return torch.stack(self._tensors(leaf, some)).to(self._trace.wide)
+
+    def _needs(self, stores: list[Store]) -> list[Value]:
+        needs = [x for store in stores for x in (store.old, store.new, store.when)]
+        return [x for x in (*needs, self._trace.healthy) if x is not None]
+
+    def _store(self, stores: list[Store], known: dict[Value, Tensor], some: slice) -> None:
+        tasks, results = self._tasks[some], {}
+        for store in stores:
+            old, new = known[store.old], known[store.new]
+            when = self._trace.healthy if store.when is None else store.when
+            new = (
+                new.expand_as(old).clone()
+                if when is None
+                else torch.where(known[when] > 0, new, old)
+            )
+            results[store.old] = new.contiguous()
+        dithered = [x for old, x in results.items() if is_dithered(old, self._trace, tasks[0])]
+        if dithered and dithered[0].numel():
+            round_stochastically(dithered, torch.empty_like(dithered[0]), tasks, self._shard.start)
+        for leaf, result in results.items():
+            targets = self._tensors(leaf, some)
+            torch._foreach_copy_(targets, result.view(len(tasks), *targets[0].shape).unbind())
+
+    def _provide_state(self) -> None:
+        for key, spec in self._trace.states.items():
+            assert isinstance(key, str)  # lists are for matrix algebra
+            divided = 0 in state_domain(self._trace, spec).axes and self._trace.shape[0] > 1
+            for task, rows in zip(self._tasks, self._params, strict=True):
+                param, entry = task.slot.param, task.state.get(key)
+                if entry is None:
+                    entry = self._start(spec, rows, divided)
+                elif divided and not is_sharded(entry):  # as loaded from a whole checkpoint
+                    entry = own_rows(entry, param).clone()
+                elif entry.device == rows.device and entry.dtype == spec.dtype:
+                    continue
+                entry = local(entry).to(rows.device, spec.dtype)
+                task.state[key] = sharded_like(entry, param) if divided else entry
+
+    def _start(self, spec: StateSpec, rows: Tensor, divided: bool) -> Tensor:
+        shape = (
+            spec.saved_shape if spec.stride == 1 else by_row_shape(self._trace.shape, spec.stride)
+        )
+        shape = (len(rows), *shape[1:]) if divided else shape
+        if not callable(spec.start):
+            return rows.new_full(shape, spec.start, dtype=spec.dtype)
+        start = spec.start(rows[None])
+        if spec.stride > 1:
+            start = next(self._chunks())[1].sample(start, spec.stride)
+        return start.reshape(shape).clone()
+
+
+def _placed_like(grad: Any, param: Any) -> Tensor:
+    same = grad.placements == param.placements
+    return grad if same else grad.redistribute(placements=param.placements)

@@ -1,0 +1,90 @@
+"""Computes a rule's values on this rank's rows of a stack of tensors."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from stepfuse._drivers.eager.primitives import POINTWISE
+from stepfuse._drivers.passes import Passes, inputs, source_of
+from stepfuse._language import stacked
+from stepfuse._language.domains import AVERAGED, REDUCTIONS, SQUARED
+from stepfuse._language.values import Shape, Value
+from stepfuse._state.shards import Shard, by_row_shape, sample_places
+
+
+class Evaluation:
+    """``load`` gives a leaf's stack, and ``totals`` has the sums over all ranks known so far."""
+
+    def __init__(
+        self,
+        passes: Passes,
+        shard: Shard,
+        load: Callable[[Value], Tensor],
+        totals: Mapping[Value, Tensor],
+    ) -> None:
+        self._passes, self._shard, self._load, self._totals = passes, shard, load, totals
+
+    def shape(self, value: Value) -> Shape:
+        """The shape of this rank's part of a value."""
+        whole, stride = self._passes.trace.shape, self._passes.domains[value].stride
+        rows = self._shard.stop - self._shard.start
+        if stride > 1:
+            return (rows, *[1] * (len(whole) - 2), by_row_shape(whole, stride)[1])[: len(whole)]
+        return (rows, *value.shape[1:]) if self._passes.is_divided(value) else value.shape
+
+    def values(self, roots: Sequence[Value]) -> dict[Value, Tensor]:
+        """Each intermediate is dropped after its last use."""
+        uses = Counter(roots)
+        for value in reversed(self._passes.domains):
+            if value in uses:
+                uses.update(self._inputs(value))
+        known: dict[Value, Tensor] = {}
+        for value in filter(uses.__contains__, self._passes.domains):
+            known[value] = self._compute(value, known)
+            for operand in self._inputs(value):
+                uses[operand] -= 1
+                if not uses[operand]:
+                    del known[operand]
+        return known
+
+    def partial_sum(self, reduction: Value, x: Tensor) -> Tensor:
+        stride = self._passes.domains[source_of(reduction)].stride
+        if stride > 1:
+            x = torch.where(self._places(stride, x.device)[1].view(x.shape[1:]), x, 0)
+        x = x * x if reduction.op in SQUARED else x
+        if reduction.op == "axis_mean":
+            return x.sum(reduction.detail + 1, keepdim=True)
+        return stacked.total(x)
+
+    def sample(self, x: Tensor, stride: int) -> Tensor:
+        columns, real = self._places(stride, x.device)
+        rows = x.reshape(len(x), len(columns), math.prod(self._passes.trace.shape[1:]))
+        return torch.where(real, rows.gather(2, columns.expand(len(x), -1, -1)), 0)
+
+    def _places(self, stride: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        return sample_places(self._passes.trace.shape, stride, *self._shard[:2], device)
+
+    def _inputs(self, value: Value) -> list[Value]:
+        return [] if value in self._totals else inputs(value)
+
+    def _compute(self, value: Value, known: dict[Value, Tensor]) -> Tensor:
+        if not value.args:
+            x = self._load(value)
+            return x if value.op == "number" else x.reshape(len(x), *self.shape(value))
+        if value.op in REDUCTIONS:
+            source, summed = source_of(value), value in self._totals
+            x = self._totals[value] if summed else self.partial_sum(value, known[source])
+            x = x / (source.size // value.size) if value.op in AVERAGED else x
+            return x.sqrt() if value.op in SQUARED else x
+        first = known[inputs(value)[0]]
+        if value.op == "screen":
+            return first
+        if value.op == "every":
+            return self.sample(first, value.detail).view(len(first), *self.shape(value))
+        args = [known[x] if isinstance(x, Value) else first.new_full((), x) for x in value.args]
+        return POINTWISE[value.op](*args, *([value.detail] if value.op == "round" else []))

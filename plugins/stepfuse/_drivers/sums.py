@@ -1,0 +1,61 @@
+"""Sums over the tensors of each group, the same in whatever order those were updated."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse._devices import double_dtype, upload
+from stepfuse._language.scalars import Scalar, scalar
+
+
+class Sums:
+    """Keeps each tensor's share of each of ``names`` apart until the step closes."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.rows = 0
+        # For each sum: indices and stacked shares, by the kind of stack that can be joined.
+        self._shares: dict[str, dict[Any, tuple[list[int], list[Tensor]]]] = defaultdict(dict)
+        self._ledgers: dict[torch.device, Tensor] = {}
+
+    def record(self, indices: list[int], shares: dict[str, Tensor]) -> None:
+        for name, share in shares.items():
+            places, stacks = self._shares[name].setdefault((share.device, share.ndim), ([], []))
+            places += indices
+            stacks.append(share)
+
+    def ledger(self, device: torch.device) -> Tensor:
+        """A row for each parameter and a column for each sum, where a kernel may record."""
+        old = self._ledgers.get(device)
+        if old is None or len(old) < self.rows:
+            shape = (self.rows, len(self.names))
+            self._ledgers[device] = torch.zeros(shape, dtype=double_dtype(device), device=device)
+            if old is not None:  # a group was added during the step
+                self._ledgers[device][: len(old)] = old
+        return self._ledgers[device]
+
+    def by_group(
+        self,
+        sizes: Sequence[int],
+        device: torch.device,
+        across_ranks: Callable[[Tensor], object] | None,
+    ) -> dict[str, list[Scalar]]:
+        """Each sum's total in each group, given the number of parameters in each."""
+        self.rows = sum(sizes)
+        ledger = self.ledger(device)[: self.rows]
+        for other in self._ledgers.keys() - {device}:
+            ledger += self.ledger(other)[: self.rows].to(ledger)
+        for name, kinds in self._shares.items():
+            column = ledger[:, self.names.index(name)]
+            for places, stacks in kinds.values():
+                index = upload(places, torch.int64, device)
+                column.index_copy_(0, index, torch.cat(stacks).flatten().to(ledger))
+        if across_ranks is not None:
+            across_ranks(ledger)
+        totals = [part.sum(0).unbind() for part in ledger.split(list(sizes))]
+        return {name: [scalar(each[at]) for each in totals] for at, name in enumerate(self.names)}

@@ -1,1 +1,0 @@
-"""Runs update rules. Knows no algorithm and no host; docs/design.md gives the tour."""

@@ -1,0 +1,178 @@
+"""A group's running values, such as d, as formulas that are evaluated on the device.
+
+They are recorded instead of run at once, so that one kernel can evaluate a step's worth.
+Evaluation is in double precision. Branches on values are written with `where`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from stepfuse._devices import double_dtype, upload
+
+Number: TypeAlias = "Scalar | Tensor | float"
+
+_serials = itertools.count()
+
+
+class Scalar:
+    """The result of ``op`` on ``args``, or with no ``op`` a known ``value``."""
+
+    __slots__ = ("args", "op", "serial", "value")
+
+    def __init__(self, op: str | None, *args: Number, value: Tensor | float = 0.0) -> None:
+        self.op, self.args, self.value = op, tuple(map(scalar, args)), value
+        self.serial = next(_serials)
+
+    def __bool__(self) -> bool:
+        raise TypeError("Branching on a running value would wait for the device. Use `where`.")
+
+    def __float__(self) -> float:
+        """Reads the device."""
+        return float(evaluate(record([self]), torch.device("cpu"))[0])
+
+    def __add__(self, other: Number) -> Scalar:
+        return Scalar("add", self, other)
+
+    def __sub__(self, other: Number) -> Scalar:
+        return Scalar("sub", self, other)
+
+    def __rsub__(self, other: float) -> Scalar:
+        return Scalar("sub", other, self)
+
+    def __mul__(self, other: Number) -> Scalar:
+        return Scalar("mul", self, other)
+
+    def __truediv__(self, other: Number) -> Scalar:
+        return Scalar("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Scalar:
+        return Scalar("div", other, self)
+
+    def __pow__(self, other: Number) -> Scalar:
+        """The base must not be negative."""
+        return Scalar("pow", self, other)
+
+    def __rpow__(self, other: float) -> Scalar:
+        return Scalar("pow", other, self)
+
+    def __gt__(self, other: Number) -> Scalar:
+        """A condition, for `where`, ``&`` and ``|``."""
+        return Scalar("gt", self, other)
+
+    def __ge__(self, other: Number) -> Scalar:
+        return Scalar("ge", self, other)
+
+    def __lt__(self, other: Number) -> Scalar:
+        return Scalar("gt", other, self)
+
+    def __le__(self, other: Number) -> Scalar:
+        return Scalar("ge", other, self)
+
+    def __and__(self, other: Scalar) -> Scalar:
+        return Scalar("and", self, other)
+
+    def __or__(self, other: Scalar) -> Scalar:
+        return Scalar("or", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def equals(self, other: Number) -> Scalar:
+        return Scalar("eq", self, other)
+
+    def sqrt(self) -> Scalar:
+        return Scalar("sqrt", self)
+
+    def atan(self) -> Scalar:
+        return Scalar("atan", self)
+
+    def at_least(self, floor: Number) -> Scalar:
+        """A floor that is NaN is ignored."""
+        return Scalar("max", self, floor)
+
+    def at_most(self, ceiling: Number) -> Scalar:
+        """NaN stays NaN."""
+        return Scalar("min", self, ceiling)
+
+    def become(self, value: Tensor) -> None:
+        """Take the evaluated result, so that later formulas need not compute it again."""
+        self.op, self.args, self.value = None, (), value
+
+
+def scalar(number: Number) -> Scalar:
+    return number if isinstance(number, Scalar) else Scalar(None, value=number)
+
+
+def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
+    return Scalar("where", condition, then, otherwise)
+
+
+def total(numbers: Sequence[Scalar]) -> Scalar:
+    return sum(numbers[1:], numbers[0])
+
+
+class Formulas(NamedTuple):
+    """Formulas without their inputs. Places count host inputs, device inputs, then steps."""
+
+    hosts: int
+    devices: int
+    steps: tuple[tuple[str, tuple[int, ...]], ...]
+    results: tuple[int, ...]
+
+
+class Recording(NamedTuple):
+    formulas: Formulas
+    on_host: list[float]
+    on_device: list[Tensor]
+
+
+def record(results: Sequence[Scalar]) -> Recording:
+    needed, waiting = set(results), list(results)
+    while waiting:
+        fresh = set(waiting.pop().args) - needed
+        needed |= fresh
+        waiting += fresh
+    ordered = sorted(needed, key=attrgetter("serial"))
+    hosts = {x: x.value for x in ordered if not x.op and not isinstance(x.value, Tensor)}
+    devices = {x: x.value for x in ordered if isinstance(x.value, Tensor)}
+    computed = [x for x in ordered if x.op]
+    place = {x: at for at, x in enumerate([*hosts, *devices, *computed])}.__getitem__
+    steps = tuple((str(x.op), tuple(map(place, x.args))) for x in computed)
+    formulas = Formulas(len(hosts), len(devices), steps, tuple(map(place, results)))
+    return Recording(formulas, [*hosts.values()], [*devices.values()])
+
+
+_IN_TORCH: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+    "pow": torch.pow,
+    "sqrt": torch.sqrt,
+    "atan": torch.atan,
+    "max": torch.fmax,
+    "min": torch.minimum,
+    "gt": torch.gt,
+    "ge": torch.ge,
+    "eq": torch.eq,
+    "and": torch.logical_and,
+    "or": torch.logical_or,
+    "where": torch.where,
+}
+
+
+def evaluate(recording: Recording, device: torch.device) -> list[Tensor]:
+    """The results as 0-d tensors, by one torch operation for each step."""
+    formulas, on_host, on_device = recording
+    dtype = double_dtype(device)
+    values = [*upload(on_host, dtype, device).unbind(), *(x.to(device, dtype) for x in on_device)]
+    for op, args in formulas.steps:
+        values.append(_IN_TORCH[op](*(values[at] for at in args)))
+    return [values[at] for at in formulas.results]

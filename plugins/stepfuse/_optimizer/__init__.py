@@ -1,0 +1,1 @@
+"""torch.optim's contract, and the step. It knows no algorithm and no host."""

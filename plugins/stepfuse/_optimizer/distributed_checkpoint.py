@@ -1,0 +1,84 @@
+"""State as torch.distributed.checkpoint needs it, and back.
+
+That loads into the state of a fresh optimizer, so entries and shapes must depend on the model
+alone: not on its values, the length of the run or the number of ranks.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from stepfuse._language.trace import StateSpec
+from stepfuse._state.loading import Entry, SavedGroup
+from stepfuse._state.shards import by_row_shape, is_sharded, local, sample_places, sharded_like
+from stepfuse._torch import callers
+
+from .declared import Declared
+
+if TYPE_CHECKING:
+    from .algorithm import Algorithm
+
+
+def is_asking() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame in callers())
+    return any(name.startswith("torch.distributed.checkpoint.") for name in modules)
+
+
+def make_uniform(optimizer: Algorithm, saved: dict[str, Any]) -> None:
+    """Lay samples out by row, and put zeros for the entries that a run does without."""
+    for values, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        declared = Declared(optimizer, group)
+        for key, param in zip(values["params"], group["params"], strict=True):
+            if not (state := saved["state"].get(key)):
+                continue
+            for name, spec in declared.specs(Entry(param, key, state), fullest=True).items():
+                if name not in state:
+                    state[name] = _zeros(spec, param)
+                elif spec.stride > 1 and state[name].ndim == 1:
+                    state[name] = _by_row(state[name], param, spec.stride)
+            optimizer._make_uniform(state)
+
+
+def fit(optimizer: Algorithm, saved: SavedGroup) -> None:
+    """Undo `make_uniform`, and lay samples out as each parameter wants them."""
+    declared = Declared(optimizer, saved.values)
+    for entry in saved.entries:
+        param, _, state = entry
+        for name, x in state.items():
+            if is_sharded(x) and not (
+                is_sharded(param) and local(x).shape[:1] == local(param).shape[:1]
+            ):
+                raise ValueError(
+                    f"The saved {name!r} of parameter {entry.key} is one rank's shard, and does "
+                    "not fit this rank's. To change the sharding, use torch.distributed.checkpoint."
+                )
+        specs = declared.specs(entry)
+        for name in declared.specs(entry, fullest=True).keys() - specs.keys():
+            state.pop(name, None)
+        for name, spec in specs.items():
+            if spec.stride == 1 or not isinstance(x := state.get(name), Tensor):
+                continue
+            if is_sharded(param) and x.shape == spec.saved_shape:
+                state[name] = _by_row(x, param, spec.stride)
+            elif not is_sharded(param) and x.shape == by_row_shape(param.shape, spec.stride):
+                state[name] = x[_real(param, spec.stride, x.device)]
+
+
+def _real(param: Tensor, stride: int, device: torch.device) -> Tensor:
+    return sample_places(param.shape, stride, 0, by_row_shape(param.shape, stride)[0], device)[1]
+
+
+def _by_row(samples: Tensor, param: Tensor, stride: int) -> Tensor:
+    real = _real(param, stride, samples.device)
+    return samples.new_zeros(real.shape).masked_scatter_(real, samples)
+
+
+def _zeros(spec: StateSpec, param: Tensor) -> Tensor:
+    shape = by_row_shape(param.shape, spec.stride) if spec.stride > 1 else spec.saved_shape
+    if not is_sharded(param) or param.shape[:1] <= (1,):
+        return local(param).new_zeros(shape, dtype=spec.dtype)
+    rows = local(param).new_zeros((len(local(param)), *shape[1:]), dtype=spec.dtype)
+    return sharded_like(rows, param)

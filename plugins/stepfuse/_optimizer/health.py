@@ -1,0 +1,180 @@
+"""Looks at a run every hundred steps, and says what keeps it from learning."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._drivers.tasks import Slot
+
+from .readings import Reading, Stretch
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+logger = logging.getLogger("stepfuse")
+
+PERIOD = 100
+# A rate that grows by more than this over a period is still warming up.
+RISING = 1.5
+
+
+class Finding(NamedTuple):
+    """Each ``kind`` is told once."""
+
+    kind: str
+    message: str
+
+
+class Monitor:
+    """It starts afresh when state is loaded, so nothing here is saved or changes a result."""
+
+    def __init__(self, skipped: float = 0.0) -> None:
+        self.steps = 0
+        #: The readings of the period before this one, if there was one.
+        self.previous: list[Reading] = []
+        self._stretch: Stretch | None = None
+        self._had_gradients = False
+        self._told: set[str] = set()
+        self._skipped = self._skipped_told = skipped
+        self._bad_periods = 0
+        self._peak_rates: dict[int, float] = {}
+        self._have_moved: set[int] = set()
+
+    def observe(self, optimizer: Optimizer, items: list[tuple[Slot, Tensor]]) -> None:
+        """Call with tensors and their gradients, before updating them."""
+        self._had_gradients |= bool(items)
+        if self.steps % PERIOD == 0:
+            if self._stretch is None:
+                self._stretch = Stretch(optimizer.param_groups, optimizer._rate_factors)
+            self._stretch.sample(items)
+
+    def end_step(self, optimizer: Optimizer) -> None:
+        self.steps += 1
+        if self.steps % PERIOD or self._stretch is None:
+            return
+        stretch, self._stretch = self._stretch, None
+        had_gradients, self._had_gradients = self._had_gradients, False
+        if optimizer._device.type == "meta":
+            return
+        readings = stretch.read(optimizer.param_groups, optimizer._device)
+        if not self._mostly_skipped(optimizer, readings):
+            # One cause at a time: the later ones follow from the earlier.
+            findings = itertools.chain(
+                _idle(optimizer, readings, had_gradients),
+                optimizer._diagnose(readings, self),
+                self._unmoved(readings),
+            )
+            finding = next(findings, None)
+            if finding is not None and finding.kind not in self._told:
+                self._told.add(finding.kind)
+                message = f"{optimizer._algorithm}: {finding.message}"
+                if optimizer._logs_findings:
+                    logger.warning(message)
+                else:
+                    warnings.warn(message, RuntimeWarning, stacklevel=1)
+        self.previous = readings
+
+    def report_skipped(self, optimizer: Optimizer, count: float | None = None) -> None:
+        """Warn of updates that the guard has newly skipped. Without ``count``, reads the device."""
+        if count is None:
+            if optimizer._device.type == "meta":
+                return
+            count = float(sum(group["nonfinite"] for group in optimizer.param_groups))
+        told, self._skipped_told = self._skipped_told, max(count, self._skipped_told)
+        if count > told:
+            # The count makes each message a new one, which Python's filter does not hide.
+            warnings.warn(
+                f"{optimizer._algorithm} has skipped {count:.0f} tensor updates whose gradient was "
+                "NaN or infinite. If this keeps growing the model is not learning: check the data, "
+                "the rate, and for float16 overflow.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _mostly_skipped(self, optimizer: Optimizer, readings: list[Reading]) -> bool:
+        count = sum(reading.after["nonfinite"] for reading in readings)
+        fresh, self._skipped = count - self._skipped, count
+        self._bad_periods = self._bad_periods + 1 if fresh > 0 else 0
+        trained = sum(param.requires_grad for param in optimizer._params())
+        share = fresh / (PERIOD * max(1, trained))
+        if share >= 0.1 or self._bad_periods > 1:
+            logger.error(
+                "%s: gradients keep being NaN or infinite. %.0f tensor updates (%.3g %%) were "
+                "skipped in the last %d steps, and nothing is learnt from those. Stop the run and "
+                "find the cause: float16 overflow (use bfloat16), too high a rate, or bad data.",
+                *(optimizer._algorithm, fresh, 100 * share, PERIOD),
+            )
+        self.report_skipped(optimizer, count)
+        return share >= 0.1
+
+    def _unmoved(self, readings: list[Reading]) -> Iterator[Finding]:
+        """Weights that had a gradient and a rate, and yet are as they were."""
+        for at, reading in enumerate(readings):
+            first, last = reading.rate(reading.before), reading.rate(reading.after)
+            peak = self._peak_rates[at] = max(first, last, self._peak_rates.get(at, 0.0))
+            if not first or last > RISING * first or last < peak / 2:
+                continue  # a schedule's ends are meant to be slow
+            for dtype in {sample.dtype for sample in reading.samples}:
+                # A weight of 0 takes any update, however small.
+                stayed = [
+                    old == new
+                    for sample in reading.samples
+                    for old, new, grad in zip(sample.before, sample.after, sample.grad, strict=True)
+                    if sample.dtype == dtype and old and grad
+                ]
+                if not stayed:
+                    continue
+                share = sum(stayed) / len(stayed)
+                seen = (
+                    f"{share:.0%} of the sampled weights of group {at} did not change in "
+                    f"{PERIOD} steps at a rate of {last:.2g}."
+                )
+                if (remedy := _rounding_remedy(dtype, reading)) and share > 0.5:
+                    cause = f"Their updates are lost in rounding to {dtype}."
+                    yield Finding("rounding", f"{seen} {cause} {remedy}")
+                elif share < 0.98:
+                    self._have_moved.add(at)  # if they stop later, they have converged
+                elif at not in self._have_moved:
+                    yield Finding("unmoved", f"{seen} It is too low for these weights: raise lr.")
+
+
+def _rounding_remedy(dtype: torch.dtype, reading: Reading) -> str | None:
+    if dtype == torch.float16:
+        return "Keep the weights in float32, or in bfloat16, which is rounded stochastically."
+    if dtype == torch.bfloat16 and not reading.group["stochastic_rounding"]:
+        return "Set stochastic_rounding=True, or keep the weights in float32."
+    return None
+
+
+def _idle(optimizer: Optimizer, readings: list[Reading], had_gradients: bool) -> Iterator[Finding]:
+    samples = [sample for reading in readings for sample in reading.samples]
+    if not had_gradients:
+        # A rank that is given no share of the tensors has nothing to update.
+        expected = any(param.requires_grad for param in optimizer._params())
+        if expected and optimizer._reduce_across_ranks is None:
+            yield Finding(
+                "no gradients",
+                f"the weights did not move in {PERIOD} steps, as none had a gradient. Check that "
+                "the optimizer holds the model's current parameters, and that zero_grad() does "
+                "not come between backward and step().",
+            )
+    elif not any(reading.before["lr"] or reading.after["lr"] for reading in readings):
+        yield Finding(
+            "zero rate",
+            f"the weights do not move, as lr has been 0 for {PERIOD} steps. Check the rate, and "
+            "that the scheduler is stepped and is as long as the run.",
+        )
+    elif samples and all(not x.largest_grad and x.before == x.after for x in samples):
+        yield Finding(
+            "zero gradients",
+            f"the weights did not move in {PERIOD} steps, and their gradients are all zero. Check "
+            "that the loss depends on them, that a LoRA's two halves do not both start at zero, "
+            "and for float16 underflow.",
+        )

@@ -1,0 +1,79 @@
+"""Recognises how parameters are spread over ranks, and refuses what would give a wrong result."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from stepfuse._language.domains import has_matrix_algebra
+from stepfuse._state.loading import Entry
+from stepfuse._state.shards import is_sharded, shard_of
+
+from .base import Group
+from .declared import Declared
+from .options import OptionError
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+# Set by torch's first FSDP, fairscale's and DeepSpeed's stage 3.
+_FLAT_MARKS = ("_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_tensor")
+_NOT_IN_BACKWARD = (
+    "Parameters cannot be updated during backward under {}, which has not yet averaged their "
+    "gradients over the ranks. Set fused_back_pass=False, and call step()."
+)
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    return any(vars(param).get(mark, False) is not False for mark in _FLAT_MARKS)
+
+
+def admit(optimizer: Optimizer, group: Group) -> None:
+    """Check a new group's parameters, and have flat shards share one d."""
+    name, sharded = optimizer._algorithm, [*filter(is_sharded, group["params"])]
+    for param in sharded:
+        shard_of(param)
+    if sharded and optimizer._execution["fused_back_pass"]:
+        raise OptionError(_NOT_IN_BACKWARD.format("FSDP"))
+    declared = Declared(optimizer, group)
+    if any(
+        has_matrix_algebra(declared.trace(Entry(param, 0, {})))
+        for param in sharded
+        if param.numel()
+    ):
+        raise OptionError(
+            f"{name} multiplies whole matrices here, and FSDP gives each rank only some rows. "
+            "Use DDP, with ZeroRedundancyOptimizer to save memory, or another optimizer."
+        )
+    if any(map(is_flat_shard, group["params"])) or (group.get("fsdp_in_use") and not sharded):
+        if not optimizer.supports_flat_params:
+            raise OptionError(
+                f"{name} needs each tensor's shape, and these parameters are flat shards. "
+                "Use torch.distributed.fsdp.fully_shard, or DDP."
+            )
+        if optimizer._sum_names and has_several_ranks():
+            optimizer._reduce_across_ranks = dist.all_reduce
+
+
+def refuse_updates_in_backward(params: Sequence[Tensor]) -> None:
+    """Where gradients are averaged over the ranks only when backward ends."""
+    engine = None
+    if any(is_sharded(param) or is_flat_shard(param) for param in params):
+        engine = "FSDP"
+    elif has_several_ranks():
+        # DDP leaves no mark on the parameters, so its instances are looked for. This is done once.
+        ours = set(map(id, params))
+        models = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
+        if any(id(param) in ours for model in models for param in model.parameters()):
+            engine = "DistributedDataParallel"
+    if engine:
+        raise RuntimeError(_NOT_IN_BACKWARD.format(engine))

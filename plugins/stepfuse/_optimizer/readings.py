@@ -1,0 +1,108 @@
+"""What a run did over a stretch of steps, gathered on the device and read back in one piece."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._devices import double_dtype
+from stepfuse._drivers.tasks import Slot
+from stepfuse._state.shards import local
+
+from .base import Group
+
+_TENSORS = 16
+_ELEMENTS = 64
+
+
+class Sample(NamedTuple):
+    """Some elements of one tensor. Gradients are those of the stretch's first step."""
+
+    dtype: torch.dtype
+    ndim: int
+    before: list[float]
+    after: list[float]
+    grad: list[float]
+    largest_grad: float  # of the whole tensor
+
+
+class Reading(NamedTuple):
+    """A group's numbers at both ends of the stretch, and samples of its tensors."""
+
+    group: Group
+    before: dict[str, float]
+    after: dict[str, float]
+    samples: list[Sample]
+
+    def rate(self, at: dict[str, float]) -> float:
+        """The rate applied, given `before` or `after`."""
+        return math.prod(value for key, value in at.items() if key != "nonfinite")
+
+
+class Stretch:
+    """``keys`` name the groups' values whose product is the rate applied."""
+
+    def __init__(self, groups: list[Group], keys: Sequence[str]) -> None:
+        self._keys = ("nonfinite", *keys)
+        self._before = [[_kept(group[key]) for key in self._keys] for group in groups]
+        self._samples: list[tuple[Slot, Tensor, Tensor, Tensor]] = []
+        self._chosen: set[int] = set()
+        for group in groups:
+            params = [param for param in group["params"] if param.requires_grad] or group["params"]
+            # An odd stride, as a LoRA's two kinds of tensor alternate.
+            self._chosen.update(map(id, params[:: len(params) * len(groups) // _TENSORS | 1]))
+
+    def sample(self, items: list[tuple[Slot, Tensor]]) -> None:
+        """Note some of these tensors, before their first update of the stretch."""
+        for slot, grad in items:
+            grad = local(grad)
+            if id(slot.param) in self._chosen and grad.numel() and not grad.is_meta:
+                largest = torch.linalg.vector_norm(grad, math.inf)
+                self._samples.append((slot, _some(slot.param), _some(grad), largest))
+
+    def read(self, groups: list[Group], device: torch.device) -> list[Reading]:
+        """A reading of each group that was there at the start. This waits for the device."""
+        groups = groups[: len(self._before)]
+        del self._before[len(groups) :]
+        after = [[group[key] for key in self._keys] for group in groups]
+        samples = [(old, _some(slot.param), *rest) for slot, old, *rest in self._samples]
+        rows = iter(_on_host([*self._before, *after, *samples], device))
+        before, now = (
+            [{key: x for key, (x,) in zip(self._keys, next(rows), strict=True)} for _ in groups]
+            for _ in range(2)
+        )
+        readings = [Reading(*each, []) for each in zip(groups, before, now, strict=True)]
+        for (slot, *_), (old, new, grad, (largest,)) in zip(self._samples, rows, strict=True):
+            # A host may have swapped the tensor, or dropped its group.
+            if len(old) == len(new) and slot.group < len(groups) and math.isfinite(largest):
+                sample = Sample(slot.param.dtype, slot.param.ndim, old, new, grad, largest)
+                readings[slot.group].samples.append(sample)
+        return readings
+
+
+def _kept(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _some(tensor: Tensor) -> Tensor:
+    """A copy of an even grid of elements, in any layout."""
+    tensor = local(tensor).detach()
+    side = _ELEMENTS ** (1 / max(1, sum(n > 1 for n in tensor.shape)))
+    grid = tuple(slice(None, None, max(1, math.ceil(n / side))) for n in tensor.shape)
+    return tensor[grid].clone().flatten()
+
+
+def _on_host(rows: Sequence[Sequence[Any]], device: torch.device) -> list[list[list[float]]]:
+    """Each tensor or number of each row as a list, by one transfer."""
+    dtype = double_dtype(device)
+    tensors = [x.to(device, dtype).flatten() for row in rows for x in row if isinstance(x, Tensor)]
+    numbers = iter(torch.cat(tensors).tolist() if tensors else ())
+    return [
+        [list(itertools.islice(numbers, x.numel())) if isinstance(x, Tensor) else [x] for x in row]
+        for row in rows
+    ]

@@ -1,0 +1,57 @@
+"""The saved form of an optimizer: tensors and plain values, named and versioned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .shards import is_sharded
+
+FORMAT_VERSION = 1
+# Stands for an option that is a function, which safe loading could not read back.
+FUNCTION = "<function>"
+# Lists the parameters that have state, so that a lost entry is not taken for an unused tensor.
+STEPPED = "stepped"
+
+
+def map_tensors(entry: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(entry, Tensor):
+        return function(entry)
+    if isinstance(entry, dict):
+        return {key: map_tensors(item, function) for key, item in entry.items()}
+    if isinstance(entry, list):
+        return [map_tensors(item, function) for item in entry]
+    return entry
+
+
+def copied(entry: Any, device: torch.device) -> Any:
+    return map_tensors(entry, lambda tensor: tensor.detach().to(device, copy=True))
+
+
+def standalone(view: Tensor) -> Tensor:
+    """The same memory under a storage of its own, so that saving it leaves its stack out."""
+    if is_sharded(view):
+        return view
+    storage = view.untyped_storage()
+    if view.is_meta or storage.nbytes() == view.nbytes or not view.is_contiguous():
+        return view
+    start = int(view.storage_offset()) * view.element_size()
+    return view.new_empty(0).set_(
+        storage[start : start + view.nbytes], 0, view.shape, view.stride()
+    )
+
+
+def plain(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
+
+
+def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
+    def saved(value: Any) -> Any:
+        if isinstance(value, torch.dtype):  # which torch.distributed.checkpoint cannot gather
+            return str(value)
+        return FUNCTION if callable(value) else plain(value)
+
+    return {key: saved(value) for key, value in group.items()}

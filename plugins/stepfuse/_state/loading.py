@@ -1,0 +1,144 @@
+"""Checks saved state against an optimizer, on a copy, so that a refusal changes nothing."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stepfuse._language.values import Shape
+
+from . import checkpoint
+
+# The entries of a parameter's state: a tensor's shape, a list of shapes, or None for a counter.
+Shapes = dict[str, Shape | list[Shape] | None]
+
+_REMEDY = "or load the weights alone and start a fresh optimizer"
+
+
+class Entry(NamedTuple):
+    """A parameter, its key in the saved state, and what was saved for it."""
+
+    param: Tensor
+    key: Any
+    state: dict[str, Any]
+
+
+@dataclass
+class SavedGroup:
+    """A copy of a saved group's ``values``, which may be edited, and the group it will replace."""
+
+    values: dict[str, Any]
+    own: Mapping[str, Any]
+    entries: list[Entry]
+
+    def states(self) -> Iterator[dict[str, Any]]:
+        return (entry.state for entry in self.entries)
+
+
+def paired(saved: Any, own_groups: list[dict[str, Any]]) -> list[SavedGroup]:
+    """Match saved groups and tensors to the optimizer's own, by position."""
+    if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
+        raise ValueError(
+            "This is not an optimizer's state, which has the keys 'state' and 'param_groups'. "
+            f"Its first keys are {list(saved)[:4]}. Pass what optimizer.state_dict() returned."
+        )
+    sizes, own_sizes = (
+        [len(group.get("params", ())) for group in groups]
+        for groups in (saved["param_groups"], own_groups)
+    )
+    if sizes != own_sizes:
+        raise ValueError(
+            f"This state has parameter groups of {sizes} tensors, and the optimizer has groups of "
+            f"{own_sizes}. Build it with the same parameters and groups, {_REMEDY}."
+        )
+    if lost := [key for key in saved.get(checkpoint.STEPPED, ()) if key not in saved["state"]]:
+        raise ValueError(
+            f"The state of parameter {lost[0]} is missing from this checkpoint. Use an intact one. "
+            "To restart that tensor on purpose, set its state to {}."
+        )
+    return [
+        SavedGroup(
+            {key: checkpoint.plain(value) for key, value in group.items()},
+            own,
+            [
+                Entry(param, key, dict(saved["state"][key]))
+                for key, param in zip(group["params"], own["params"], strict=True)
+                if saved["state"].get(key)
+            ],
+        )
+        for group, own in zip(saved["param_groups"], own_groups, strict=True)
+    ]
+
+
+def check_writer(saved: SavedGroup, published: Mapping[str, Collection[str]]) -> None:
+    """``published`` has, for each algorithm, the keys by which it knows a release's groups."""
+    algorithm, ours = saved.values.get("algorithm"), saved.own["algorithm"]
+    if algorithm != ours:
+        writer = f"stepfuse's {algorithm}" if algorithm else "an optimizer outside stepfuse"
+        heirs = (name for name, keys in published.items() if was_written_with(saved, keys))
+        heir = algorithm or next(heirs, None)
+        raise ValueError(
+            f"This state was saved by {writer}, and cannot be loaded into {ours}. "
+            f"Use {heir or 'that optimizer'}, {_REMEDY}."
+        )
+    version = saved.values.get("format_version", 0)
+    if version > checkpoint.FORMAT_VERSION:
+        raise ValueError(
+            f"This state has format {version}, and this stepfuse reads formats up to "
+            f"{checkpoint.FORMAT_VERSION}. Upgrade stepfuse."
+        )
+
+
+def was_written_with(saved: SavedGroup, keys: Collection[str]) -> bool:
+    return bool(keys) and "algorithm" not in saved.values and set(keys) <= saved.values.keys()
+
+
+def complete(
+    saved: SavedGroup, running: Collection[str], checks: Mapping[str, Callable[[str, Any], Any]]
+) -> None:
+    """Refuse a group without its running values, and give it the options that it lacks."""
+    values = saved.values
+    for key in running:
+        value = values.get(key)
+        if not isinstance(value, numbers.Real) or math.isnan(value):
+            fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
+            raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
+    for key, value in values.items():
+        if isinstance(value, str) and value == checkpoint.FUNCTION:
+            if not callable(saved.own.get(key)):
+                raise ValueError(
+                    f"This state was saved with a function as {key}. Pass the same function to "
+                    "the constructor before loading it."
+                )
+            values[key] = saved.own[key]
+        elif key in checks and key != "lr":  # a schedule may end a hair below 0
+            values[key] = checks[key](key, value)
+    for key, value in saved.own.items():
+        values.setdefault(key, checkpoint.plain(value))
+    values["format_version"] = checkpoint.FORMAT_VERSION
+
+
+def check_entry(entry: Entry, shapes: Shapes) -> None:
+    where = f"parameter {entry.key}, of shape {tuple(entry.param.shape)},"
+    for name, want in shapes.items():
+        if name not in entry.state:
+            raise ValueError(
+                f"The saved state of {where} is missing its {name!r}. It is damaged, or was made "
+                f"for another model. Use a matching checkpoint, {_REMEDY}."
+            )
+        if (got := _shape_of(entry.state[name])) != want and want is not None:
+            raise ValueError(
+                f"The saved {name!r} of {where} has shape {got}, not {want}. It was made for "
+                f"another model, rank or order of parameters. Restore those, {_REMEDY}."
+            )
+
+
+def _shape_of(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_shape_of(item) for item in value]
+    return tuple(value.shape) if isinstance(value, Tensor) else None

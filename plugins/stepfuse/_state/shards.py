@@ -1,0 +1,96 @@
+"""A DTensor as this rank sees it: some rows of the whole."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._language.values import Shape
+
+
+class Shard(NamedTuple):
+    """Rows ``start`` to ``stop``. The ranks of ``group``, if there is one, hold the others."""
+
+    start: int
+    stop: int
+    group: Any
+
+
+def is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "_local_tensor")  # importing DTensor takes a second
+
+
+def local(tensor: Any) -> Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def shard_of(param: Any) -> Shard:
+    return _shard(param.device_mesh, param.placements, param.shape[0] if param.ndim else 1)
+
+
+@cache
+def _shard(mesh: Any, placements: tuple[Any, ...], rows: int) -> Shard:
+    from torch.distributed.tensor import Shard as Along
+
+    cuts = [at for at, placement in enumerate(placements) if not placement.is_replicate()]
+    if not cuts:
+        return Shard(0, rows, None)
+    if cuts[1:] or type(placements[cuts[0]]) is not Along or placements[cuts[0]].dim != 0:
+        raise ValueError(
+            f"A parameter has the placements {placements}, and stepfuse needs whole rows on each "
+            "rank. Use fully_shard's default Shard(0), without tensor parallelism."
+        )
+    each, rank = -(-rows // mesh.size(cuts[0])), mesh.get_local_rank(cuts[0])
+    return Shard(min(rank * each, rows), min((rank + 1) * each, rows), mesh.get_group(cuts[0]))
+
+
+def own_rows(x: Tensor, param: Tensor) -> Tensor:
+    """The rows of ``x`` that go with this rank's part of ``param``."""
+    if is_sharded(x) or not is_sharded(param) or not x.ndim:
+        return local(x)
+    start, stop, _ = shard_of(param)
+    return x[start:stop]
+
+
+def sharded_like(rows: Tensor, param: Any) -> Tensor:
+    """The tensor that is sharded as ``param`` is, and of which this rank holds ``rows``."""
+    if not is_sharded(param):
+        return rows
+    from torch.distributed.tensor import DTensor
+
+    shape = torch.Size([*param.shape[:1], *rows.shape[1:]])
+    stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return DTensor.from_local(rows, param.device_mesh, param.placements, shape=shape, stride=stride)
+
+
+def drop_gathered_copies(params: list[Tensor]) -> None:
+    """FSDP keeps its root's gathered weights after a forward pass, and would go on using them."""
+    if any(map(is_sharded, params)):
+        from torch.distributed._composable_state import _module_state_mapping
+        from torch.distributed.fsdp import FSDPModule
+
+        for module in [*_module_state_mapping]:
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+
+# A vector of every n-th element cannot be cut where the rows are. So such state is kept with a
+# row for each of the parameter's, padded with zeros, which suits any number of ranks.
+
+
+def by_row_shape(shape: Shape, stride: int) -> Shape:
+    return (math.prod(shape[:1]), -(-math.prod(shape[1:]) // stride))
+
+
+def sample_places(
+    shape: Shape, stride: int, start: int, stop: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """For each of these rows, the columns of its samples, and which of them are not padding."""
+    length = math.prod(shape[1:])
+    firsts = torch.arange(start, stop, device=device)[:, None] * -length % stride
+    columns = firsts + torch.arange(0, length, stride, device=device)
+    return columns.clamp_max(length - 1), columns < length

@@ -1,1 +1,0 @@
-"""The Triton driver: writes kernels from the rules, and knows no algorithm."""
