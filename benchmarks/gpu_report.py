@@ -45,11 +45,12 @@ def main() -> None:
     import gpu_goals
     from bar_chart import bar_chart
     from stepfuse._drivers.kernels.trial import device_fault
+    from stepfuse._drivers.kernels.triton.target import TRITON
 
     device = "cpu" if args.rehearse else "cuda"
     if not args.rehearse and not torch.cuda.is_available():
         sys.exit("torch finds no CUDA GPU. To try the script itself, pass --rehearse.")
-    if reason := device_fault(torch.device(device)):
+    if reason := device_fault(TRITON, torch.device(device)):
         sys.exit(f"Triton cannot run here: {reason}.")
     missing = [x for x in ("prodigyplus", "timm") if not importlib.util.find_spec(x)]
     if args.only != "checks" and missing:

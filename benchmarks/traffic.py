@@ -17,6 +17,7 @@ import shape_sets
 import stepfuse
 from stepfuse._drivers.kernels.plan import Plan
 from stepfuse._drivers.kernels.triton import runtime
+from stepfuse._language.operations import Op
 
 Make = Callable[..., Any]
 
@@ -74,7 +75,7 @@ def launches(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> i
 def plans(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Plan]:
     """The kernels' plan for each distinct shape that has one."""
     with dry_run(make, [*dict.fromkeys(shapes)], dtype) as optimizer:
-        return [plan for plan in optimizer._backend._plans.values() if plan is not None]
+        return [plan for plan in optimizer._backend.kernels.plans.values() if plan is not None]
 
 
 def bytes_moved(plan: Plan) -> int:
@@ -86,7 +87,7 @@ def bytes_moved(plan: Plan) -> int:
     for stage in plan.stages:
         for (_, writes), value in stage.touched.items():
             size = plan.tiling.size(schedule.domains[value])
-            if value.op == "state":
+            if value.op is Op.STATE:
                 moved += size * plan.trace.states[value.detail].dtype.itemsize
             elif not value.args:
                 moved += size * plan.trace.dtype.itemsize

@@ -13,9 +13,9 @@ import cases
 import kernel_checks
 import stepfuse
 from cases import PLAIN, assert_same, run, snapshot
-from stepfuse._drivers import backend
-from stepfuse._drivers.kernels import tile, trial
-from stepfuse._drivers.kernels.triton import runtime
+from stepfuse._drivers.kernels import driver, trial
+from stepfuse._drivers.kernels.triton import printer, runtime
+from stepfuse._language.operations import Op
 from stepfuse._tools import doctor
 
 pytestmark = pytest.mark.kernels
@@ -26,7 +26,7 @@ SHAPES = [(40, 16), (40, 16), (7,)]
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """``auto`` treats the interpreter as it would a GPU that it has not seen before."""
-    monkeypatch.setattr(backend, "auto_obstacle", trial.device_fault.__wrapped__)
+    monkeypatch.setattr(driver, "auto_obstacle", trial.device_fault.__wrapped__)
     monkeypatch.setattr(trial, "_verdicts", {})
 
 
@@ -68,7 +68,7 @@ def test_auto_tries_a_large_tensors_kernels_on_a_small_one(monkeypatch, caplog):
     monkeypatch.setattr(
         trial,
         "_agrees",
-        lambda plan, *rest: sizes.append(plan.trace.param.size) or agrees(plan, *rest),
+        lambda *args: sizes.append(args[1].trace.param.size) or agrees(*args),
     )
     trained("prodigy", shapes=[(640, 320)])
     assert sizes == [272 * 264]
@@ -83,7 +83,7 @@ def test_auto_tries_a_large_tensors_kernels_on_a_small_one(monkeypatch, caplog):
 def test_auto_drops_wrong_kernels_before_they_touch_a_weight(
     dtype, formula, reason, monkeypatch, caplog
 ):
-    monkeypatch.setitem(tile._POINTWISE, "sqrt", formula)
+    monkeypatch.setitem(printer.FORMS, Op.SQRT, formula)
     assert_same(trained("prodigy", dtype), trained("prodigy", dtype, backend="torch"))
     (record,) = caplog.records
     assert record.levelname == "WARNING"
@@ -152,5 +152,5 @@ def test_a_copy_keeps_its_backend(monkeypatch):
 def test_doctor_reports_what_auto_would_do_on_a_gpu(obstacle, said, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(doctor, "auto_obstacle", lambda device: obstacle)
+    monkeypatch.setattr(doctor, "auto_obstacle", lambda *_: obstacle)
     assert said in doctor._backend()

@@ -19,6 +19,7 @@ from cases import PLAIN, WITH_KERNELS
 from kernel_checks import DTYPES
 from stepfuse._drivers.kernels import bookkeeping
 from stepfuse._drivers.kernels.triton import runtime
+from stepfuse._drivers.kernels.triton.target import TRITON
 from stepfuse._language import scalars
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
@@ -117,7 +118,7 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
 
         @staticmethod
         def _rule(t, k):
-            rows = t.state("rows", t.wide, (t.shape[0], 1)) if len(t.shape) == 2 else 0.0
+            rows = t.state("rows", t.working_dtype, (t.shape[0], 1)) if len(t.shape) == 2 else 0.0
             t.store(t.param, t.param - k.lr * t.grad + rows)
             t.add_to("sample", t.grad.every(11).sum())
 
@@ -162,7 +163,7 @@ def test_running_values_are_those_of_torch(x):
     recording = scalars.record(formulas)
     want = torch.stack(scalars.evaluate(recording, CPU))
     torch.testing.assert_close(
-        bookkeeping.evaluate(recording, CPU), want, rtol=1e-13, atol=0, equal_nan=True
+        bookkeeping.evaluate(TRITON, recording, CPU), want, rtol=1e-13, atol=0, equal_nan=True
     )
 
 

@@ -34,8 +34,8 @@ def kernels(make, shapes, dtype):
         optimizer.step()
         found = {(call.args[0], call.args[2]): False for call in runtime.launch.call_args_list}
     for plan in traffic.plans(make, shapes, dtype):
-        for stage in plan.stages:
-            found[stage.source, stage.threads] = stage.sweeps and plan.tiling.vectorised
+        for stage, source in zip(plan.stages, plan.executables, strict=True):
+            found[source] = bool(stage.kernel.sweep) and plan.tiling.vectorised
     return found
 
 

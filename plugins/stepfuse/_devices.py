@@ -1,11 +1,28 @@
-"""Moves numbers and tensors to and from a stack."""
+"""What differs between devices: the size of a batch, precision, and how numbers get there."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
+
+T = TypeVar("T")
+
+CPU_CHUNK, GPU_CHUNK = 2**20, 2**24
+
+
+def chunk_elements(device: torch.device) -> int:
+    """The most elements in a batch: what fits a CPU's cache, or bounds a GPU's temporaries."""
+    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+
+
+def chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[list[T]]:
+    """Split items of ``size`` elements each evenly, into lists of one chunk at most."""
+    count = -(-len(items) // max(1, chunk_elements(device) // size))
+    for at in range(count):
+        yield list(items[at * len(items) // count : (at + 1) * len(items) // count])
 
 
 def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -22,29 +39,3 @@ def send(host: Tensor, device: torch.device) -> Tensor:
 def double_dtype(device: torch.device) -> torch.dtype:
     """Apple GPUs have no doubles."""
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-class Stack:
-    """A stacked tensor that separate tensors of ``shape`` are copied into and out of."""
-
-    def __init__(self, tensor: Tensor, shape: Sequence[int]) -> None:
-        self.tensor = tensor
-        self._rows_of = tensor if shape else tensor.view(-1)
-        self._rows: list[Tensor] = []
-
-    def gather(self, tensors: list[Tensor]) -> Tensor:
-        if tensors[0].dtype == self.tensor.dtype:
-            torch.stack(tensors, out=self._rows_of)
-        else:
-            torch._foreach_copy_(self._unbound(), tensors)
-        return self.tensor
-
-    def scatter(self, tensors: list[Tensor]) -> None:
-        torch._foreach_copy_(tensors, self._unbound())
-
-    def add_to(self, tensors: list[Tensor], scale: float) -> None:
-        torch._foreach_add_(tensors, self._unbound(), alpha=scale)
-
-    def _unbound(self) -> list[Tensor]:
-        self._rows = self._rows or list(self._rows_of.unbind())
-        return self._rows

@@ -1,11 +1,101 @@
-"""torch's wrappers tell an optimizer nothing of themselves, so it looks at who is calling."""
+"""Every private name of torch's that stepfuse uses, and every look at the call stack.
+
+Any release of torch may break these, so they stand together, each with its reason.
+"""
 
 from __future__ import annotations
 
+import inspect
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Set by torch's first FSDP, fairscale's and DeepSpeed's stage 3. None has a public test.
+_FLAT_MARKS = ("_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_tensor")
+
+
+def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
+    """One dispatch for many tensors, which no public function offers."""
+    torch._foreach_copy_(targets, list(sources))
+
+
+def add_each(targets: list[Tensor], terms: list[Tensor], scale: float) -> None:
+    """As `copy_each`."""
+    torch._foreach_add_(targets, terms, alpha=scale)
+
+
+def is_in_backward() -> bool:
+    """A hook is not told whether autograd is running."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def have_scaler_announce_itself(optimizer: torch.optim.Optimizer, wanted: bool) -> None:
+    """Only with this mark does a GradScaler show itself, by setting ``found_inf`` for `step`."""
+    vars(optimizer)["_step_supports_amp_scaling"] = wanted
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether it is a DTensor. Importing that class takes a second."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of any tensor. ``to_local`` would go through autograd."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    return any(vars(param).get(mark, False) is not False for mark in _FLAT_MARKS)
+
+
+def fsdp_modules() -> list[Any]:
+    """Every module under ``fully_shard``, since a parameter does not lead to its own."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    return [module for module in _module_state_mapping if isinstance(module, FSDPModule)]
+
+
+def copy_groups(zero: Any, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
+    """A ZeroRedundancyOptimizer has its own groups, and matches them up only in `step`."""
+    zero._sync_param_groups(source, target)
+
+
+def share_weights(zero: Any) -> None:
+    """As `copy_groups`, for the weights that other ranks update."""
+    zero._sync_params()
 
 
 def callers() -> Iterator[FrameType]:
-    return (frame for frame, _ in traceback.walk_stack(None))
+    """Wrappers and trainers tell an optimizer nothing of themselves, so it looks for them."""
+    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+
+
+def variables(frame: FrameType, *names: str) -> list[Any]:
+    """Some of a caller's variables, with None for those that it lacks."""
+    found = frame.f_locals
+    values = [found.get(name) for name in names]
+    # Before Python 3.13 this is a copy kept on the frame, which would keep deleted models alive.
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        found.clear()
+    return values
+
+
+def constructing_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is constructing the calling optimizer, if one is."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    for frame in callers() if module else ():
+        if frame.f_globals is vars(module) and "self" in frame.f_locals:
+            return frame.f_locals["self"]
+    return None
+
+
+def distributed_checkpoint_is_calling() -> bool:
+    """It asks for `state_dict` as anyone would, but needs another layout."""
+    modules = (frame.f_globals.get("__name__", "") for frame in callers())
+    return any(name.startswith("torch.distributed.checkpoint.") for name in modules)

@@ -9,14 +9,15 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Shape, Value, cut
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
-from stepfuse._optimizer.options import OptionError
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
 from . import adoption
@@ -195,14 +196,14 @@ class Adafactor(Optimizer):
             u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
         else:
             # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
-            v = t.state("exp_avg_sq", t.wide, start=1e-30)
+            v = t.state("exp_avg_sq", t.working_dtype, start=1e-30)
             v = t.store(v, v.lerp(square + k.eps, k.mix))
             u = g * v.rsqrt()
 
         rate = k.rate * p.rms().at_least(k.eps_scale) if k.scaled else k.rate
         u = u * (rate / (u.rms() / k.clip).at_least(1.0))
         if k.momentum:
-            m = t.state("exp_avg", t.wide)
+            m = t.state("exp_avg", t.working_dtype)
             u = t.store(m, m.lerp(u, k.momentum_mix))
             u = cautious(u, g) if k.caution else u
         t.store(p, (p * (1 - k.decay * rate) if k.decays else p) - u)
@@ -241,5 +242,5 @@ def _factored_axes(shape: Shape, min_dim: int | None) -> tuple[int, int] | None:
 
 def _factor(t: Trace, key: str, axis: int) -> Value:
     return t.state(
-        key, t.wide, cut(t.shape, axis), saved_shape=t.shape[:axis] + t.shape[axis + 1 :]
+        key, t.working_dtype, cut(t.shape, axis), saved_shape=t.shape[:axis] + t.shape[axis + 1 :]
     )

@@ -10,13 +10,13 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language.scalars import scalar, total, where
 from stepfuse._language.trace import Trace
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import CommonOptions
-from stepfuse._optimizer.options import OptionError
 from stepfuse._state.loading import SavedGroup
 
 from . import adoption

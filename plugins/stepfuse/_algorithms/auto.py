@@ -8,12 +8,14 @@ import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language.scalars import Number, Scalar, scalar, total, where
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import CommonOptions
+from stepfuse._state.blocks import Slot
 
 from . import auto_rule, schedule_free
 from . import prodigy_schedulefree_estimate as estimate
@@ -119,9 +121,7 @@ class Auto(ProdigyPlusScheduleFree):
     def _start_group(self, group: Group) -> None:
         SelfTuning._start_group(self, group)
         if group["betas"][0] == 0:
-            raise options.OptionError(
-                "betas[0]=0 leaves Auto no way to find its average. Raise it."
-            )
+            raise OptionError("betas[0]=0 leaves Auto no way to find its average. Raise it.")
         first = self.param_groups[0]
         if group is first:
             group.update(dict.fromkeys(estimate.RUNNING, 0.0), d=group["d0"], k=1)

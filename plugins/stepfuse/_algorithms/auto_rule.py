@@ -30,7 +30,7 @@ def _scaled(t: Trace, k: Any, pooled: range | tuple[int, ...]) -> Value:
     square = t.grad * t.grad
     for axis in reversed(pooled):
         square = square.mean(axis)
-    v = t.state("exp_avg_sq", t.wide, square.shape if pooled else None)
+    v = t.state("exp_avg_sq", t.working_dtype, square.shape if pooled else None)
     return t.grad * (1 / (t.store(v, v.lerp(square, k.mix)).sqrt() + _EPS))
 
 
@@ -38,7 +38,7 @@ def _whitened(t: Trace, k: Any) -> Value:
     """A matrix's longer side gets one scale for each line, and its shorter side is whitened."""
     x = _scaled(t, k, range(1, len(t.shape)) if whitening.is_tall(t.shape) else (0,))
     shape = whitening.factor_shape(t.shape)
-    covariance = t.buffer("covariance", t.wide, shape, 0.0)
-    root = t.buffer("inverse_root", t.wide, shape, partial(whitening.identity, shape))
+    covariance = t.buffer("covariance", t.working_dtype, shape, 0.0)
+    root = t.buffer("inverse_root", t.working_dtype, shape, partial(whitening.identity, shape))
     whiten = partial(whitening.whiten, refresh=k.refresh)
     return call(whiten, x, t.if_healthy(k.mix), covariance, root)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
-from stepfuse._state.shards import is_sharded
+from stepfuse._torch import is_sharded
 
 
 def note_zero_starts(params: list[Tensor], state: Mapping[Tensor, dict[str, Any]]) -> None:

@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse._drivers.tasks import Coefficients, Slot, Task
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language import randomness
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Shape, call
 from stepfuse._optimizer import options
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
-from stepfuse._optimizer.options import OptionError
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
 from . import adoption, kron_factors, kron_memory
@@ -246,6 +247,7 @@ class Kron(Optimizer):
                 "opening": float(phase.step <= _OPENING_STEPS),
                 "keep": 1 - decay,
             },
+            {"probe": partial(_probes, self._draws)},
         )
 
     @staticmethod
@@ -271,13 +273,11 @@ class Kron(Optimizer):
         step = k.lr * (1.1 / (u.rms() + 1e-8)).at_most(1.0)
         t.store(t.param, (k.keep * t.param if k.decays else t.param) - step * u)
 
-    def _supply(self, name: str, tasks: list[Task]) -> Tensor:
-        param = tasks[0].slot.param
-        if self._draws:
-            return torch.stack([self._draws.probe(task.slot.param) for task in tasks]).to(
-                param.device
-            )
-        return randomness.normal([task.random_key() for task in tasks], param.numel(), param.device)
+
+def _probes(draws: Draws | None, params: list[Tensor], keys: list[int]) -> Tensor:
+    if draws:
+        return torch.stack([*map(draws.probe, params)]).to(params[0].device)
+    return randomness.normal(keys, params[0].numel(), params[0].device)
 
 
 def _fitting_share(probability: float | Callable[[int], float] | None, done: int) -> float:

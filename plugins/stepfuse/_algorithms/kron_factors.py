@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._language.stacked import chunk_elements, matmul, norm, row_sums, solve_triangular
+from stepfuse._devices import chunk_elements
+from stepfuse._language.stacked import matmul, norm, row_sums, solve_triangular
 from stepfuse._language.values import Shape
 
 _TINY = 2.0**-126

@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language.trace import Trace
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
@@ -67,7 +68,7 @@ class NAG(Optimizer):
 
     def _start_group(self, group: Group) -> None:
         if group["lr"] is None:
-            raise options.OptionError("NAG needs a rate: pass lr, or give one in every group.")
+            raise OptionError("NAG needs a rate: pass lr, or give one in every group.")
         group["lr_old"] = group["lr"]
 
     def _resume(self, saved: SavedGroup) -> None:
@@ -90,13 +91,10 @@ class NAG(Optimizer):
 
     @staticmethod
     def _rule(t: Trace, k: Any) -> None:
-        b = t.state("momentum_buffer", t.wide)
+        b = t.state("momentum_buffer", t.working_dtype)
         b = t.store(b, k.carry * b - k.lr * t.grad)
-        direction = t.grad - t.if_healthy(k.pull) * b
-        if k.decays:
-            t.store(t.param, k.keep * t.param - k.lr * direction)
-        else:
-            t.descend(direction, k.lr)
+        kept = k.keep * t.param if k.decays else t.param
+        t.store(t.param, kept - k.lr * (t.grad - k.pull * b))
 
     def _close(self, totals: Totals) -> None:
         for group in self.param_groups:

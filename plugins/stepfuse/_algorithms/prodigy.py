@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._drivers.tasks import Coefficients
 from stepfuse._language.scalars import Scalar, scalar, total, where
 from stepfuse._language.trace import Trace
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import CommonOptions
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup, Shapes
 
 from . import adoption

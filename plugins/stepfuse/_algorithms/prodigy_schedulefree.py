@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
-from stepfuse._drivers.tasks import Coefficients, Slot
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
 from stepfuse._language.scalars import Number, Scalar, scalar, total, where
 from stepfuse._optimizer import options
 from stepfuse._optimizer.algorithm import Totals
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.optimizer import EngineOptions
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup, Shapes
 
 from . import adoption, prodigy_schedulefree_options, prodigy_schedulefree_rule, schedule_free
@@ -212,7 +214,7 @@ class ProdigyPlusScheduleFree(SelfTuning):
         if group is first or first["split_groups"]:
             group.update(dict.fromkeys(estimate.RUNNING, 0.0), d=group["d0"], d_prev=group["d0"])
         elif group["d_max"] != first["d_max"]:
-            raise options.OptionError("With split_groups=False all groups share d, and so d_max.")
+            raise OptionError("With split_groups=False all groups share d, and so d_max.")
         else:
             group.update({key: first[key] for key in estimate.RUNNING})
         group.update(k=1, weight_sum=0.0, effective_lr=group["lr"], train_mode=True)

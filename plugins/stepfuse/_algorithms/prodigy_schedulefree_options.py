@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import warnings
 
+from stepfuse._errors import OptionError
 from stepfuse._optimizer import options
 from stepfuse._optimizer.base import Group
-from stepfuse._optimizer.options import Check, OptionError
+from stepfuse._optimizer.options import Check
 
 from .self_tuning import check_d_max
 

@@ -88,7 +88,7 @@ def _second_moment(t: Trace, k: Any, g: Value, w: Value, moves: Value | None) ->
         return fed(t.state("exp_avg_sq", t.state_dtype), g * g).sqrt() * k.v_unscale
 
     *_, b, a = sorted(range(len(t.shape)), key=lambda axis: (t.shape[axis], axis))
-    dtype = t.wide if k.factored_fp32 else t.state_dtype
+    dtype = t.working_dtype if k.factored_fp32 else t.state_dtype
     square = g * g
     row = fed(t.state("exp_avg_sq_row", dtype, cut(t.shape, a)), square.mean(a))
     col = fed(t.state("exp_avg_sq_col", dtype, cut(t.shape, b)), square.mean(b))
@@ -153,7 +153,7 @@ def statistics(t: Trace, k: Any, w: Value, first: Value | None, moves: Value | N
         g, q = g.sign(), q.sign()
     s = t.sampled_state("s", dtype, _STRIDE)
     # The published d depends on these extra roundings; half-precision weights drown them out.
-    coarse = dtype if t.dtype == t.wide else t.wide
+    coarse = dtype if t.dtype == t.working_dtype else t.working_dtype
     s = t.store(s, ((k.beta3 * s).rounded(coarse) + k.gamma * g).rounded(coarse), moves)
     t.add_to("a", q, moves)
     t.add_to("b", s.abs().sum().rounded(coarse), moves)

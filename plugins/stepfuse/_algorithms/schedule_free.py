@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from stepfuse._drivers.eager.driver import chunks
+from stepfuse._devices import chunks
 from stepfuse._language.scalars import Scalar, where
 from stepfuse._language.trace import Trace, working_dtype
 from stepfuse._language.values import Value
 from stepfuse._optimizer.base import Group
-from stepfuse._state.shards import drop_gathered_copies, local, own_rows, sharded_like
+from stepfuse._state.shards import drop_gathered_copies, own_rows, sharded_like
+from stepfuse._torch import local
 
 from .cautious import cautious
 

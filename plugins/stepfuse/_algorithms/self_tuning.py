@@ -7,12 +7,12 @@ import statistics
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+from stepfuse._errors import OptionError
 from stepfuse._language.scalars import Scalar
 from stepfuse._optimizer import options
 from stepfuse._optimizer.base import Group
 from stepfuse._optimizer.health import PERIOD, RISING, Finding, Monitor
 from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._optimizer.options import OptionError
 from stepfuse._optimizer.readings import Reading
 from stepfuse._state.loading import SavedGroup
 

@@ -3,24 +3,19 @@
 A reduction across parts is a *total*: one pass leaves a partial sum from each part, and later
 passes can use their sum. Only totals are kept between passes: anything else is cheaper to compute
 again than to store. The parts' own weights and state are written in the last pass, and state that
-they share after it. A bad gradient's stores are skipped, so it need not be screened.
+they share after it. A bad gradient's stores are skipped, so it need not be zeroed.
 """
 
 from __future__ import annotations
 
-from stepfuse._language.domains import REDUCTIONS, Domain
+from stepfuse._language.domains import Domain
+from stepfuse._language.operations import REDUCTIONS, Op
 from stepfuse._language.trace import Trace
-from stepfuse._language.values import Value
-
-from .eager.rewriting import operands
-
-
-def source_of(reduction: Value) -> Value:
-    return operands(reduction)[0]
+from stepfuse._language.values import Value, operands, source_of
 
 
 def inputs(value: Value) -> list[Value]:
-    return operands(value)[:1] if value.op == "screen" else operands(value)
+    return operands(value)[:1] if value.op is Op.ZERO_UNLESS else operands(value)
 
 
 class Passes:
@@ -28,10 +23,10 @@ class Passes:
 
     def __init__(self, trace: Trace, domains: dict[Value, Domain], cut: frozenset[int]) -> None:
         self.trace, self.domains, self._cut = trace, domains, cut
-        #: Each comes after those that it needs.
-        self.totals = [x for x in domains if x.op in REDUCTIONS and self.reduced_axes(x) & cut]
         self.divided_stores = [store for store in trace.stores if self.is_divided(store.old)]
         self.shared_stores = [store for store in trace.stores if not self.is_divided(store.old)]
+        #: Each comes after those that it needs.
+        self.totals = [x for x in domains if x.op in REDUCTIONS and self._is_total(x)]
 
         ready: dict[Value, int] = {}  # the first pass that could use each value
         for value in domains:
@@ -60,3 +55,6 @@ class Passes:
 
     def reduced_axes(self, reduction: Value) -> frozenset[int]:
         return self.domains[source_of(reduction)].axes - self.domains[reduction].axes
+
+    def _is_total(self, reduction: Value) -> bool:
+        return bool(self.reduced_axes(reduction) & self._cut)

@@ -11,13 +11,19 @@ from torch import Tensor
 
 from stepfuse._devices import double_dtype, upload
 from stepfuse._language.scalars import Scalar, scalar
+from stepfuse._language.trace import SKIPPED
+
+
+def columns(names: Sequence[str]) -> tuple[str, ...]:
+    """The columns of the ledger, for a rule that adds to these sums."""
+    return (SKIPPED, *names)
 
 
 class Sums:
     """Keeps each tensor's share of each of ``names`` apart until the step closes."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
+        self.names = columns(names)
         self.rows = 0
         # For each sum: indices and stacked shares, by the kind of stack that can be joined.
         self._shares: dict[str, dict[Any, tuple[list[int], list[Tensor]]]] = defaultdict(dict)

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from stepfuse._devices import upload
 from stepfuse._language import randomness, scalars
+from stepfuse._language.rule import Rule
 from stepfuse._language.scalars import Number
-from stepfuse._language.trace import Rule
+from stepfuse._language.trace import ONE, Trace
+from stepfuse._state.blocks import Block, Slot
 
-if TYPE_CHECKING:
-    from stepfuse._state.blocks import Block
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """A parameter's place: its index among all, its group's, and its row in a block."""
-
-    param: Tensor
-    index: int
-    group: int
-    empty: bool
-    sharded: bool = False
-    block: Block | None = None
-    row: int = 0
+#: Given some parameters and a random key for each, the stack for a `Trace.supplied` value.
+Supply: TypeAlias = Callable[[list[Tensor], list[int]], Tensor]
 
 
 @dataclass(eq=False)
@@ -37,15 +26,17 @@ class Coefficients:
 
     flags: Mapping[str, Any]
     numbers: Mapping[str, Number]
-    _placed: dict[Any, dict[str, Tensor]] = field(default_factory=dict, init=False)
+    supplies: Mapping[str, Supply] = field(default_factory=dict)
 
-    def on_host(self) -> dict[str, float]:
-        return {name: x for name, x in self.numbers.items() if isinstance(x, int | float)}
+    def __post_init__(self) -> None:
+        #: The numbers that are known without asking the device.
+        self.on_host = {name: x for name, x in self.numbers.items() if isinstance(x, int | float)}
+        self._placed: dict[Any, dict[str, Tensor]] = {}
 
     def placed(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
         """The numbers as 0-d tensors."""
         if (dtype, device) not in self._placed:
-            host = {"one": 1.0} | self.on_host()
+            host = {ONE: 1.0} | self.on_host
             placed = dict(zip(host, upload([*host.values()], dtype, device).unbind(), strict=True))
             rest = {name: scalars.scalar(x) for name, x in self.numbers.items() if name not in host}
             if rest:
@@ -60,9 +51,8 @@ class Variant:
     """All that shapes a program except the tensor. Tensors share a batch only within one."""
 
     rule: Rule
-    flags: Mapping[str, Any]
-    guard: bool
-    stochastic: bool
+    host_numbers: frozenset[str]
+    stochastic_rounding: bool
     seed: int
     group: int
 
@@ -77,5 +67,33 @@ class Task:
     variant: Variant
     coefficients: Coefficients
 
+    @property
+    def block(self) -> Block:
+        """Where its state is, once it is in a batch. A sharded tensor has none."""
+        assert self.slot.block is not None
+        return self.slot.block
+
     def random_key(self) -> int:
         return randomness.key(self.variant.seed, self.slot.index, self.state["step"])
+
+
+def step_keys(tasks: list[Task]) -> list[int]:
+    """Random keys that tensors share if they are on the same step."""
+    moments = [(task.variant.seed, task.state["step"]) for task in tasks]
+    keys = {moment: randomness.key(*moment) for moment in set(moments)}
+    return [keys[moment] for moment in moments]
+
+
+def numbers_of(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
+    """The numbers as tensors: shared where the tasks agree, and otherwise one for each."""
+    first, device = tasks[0].coefficients, tasks[0].slot.param.device
+    numbers = first.placed(trace.working_dtype, device)
+    if all(task.coefficients is first for task in tasks):
+        return numbers
+    numbers = dict(numbers)
+    for name in first.on_host:  # device values belong to the group, so only these can differ
+        column = [task.coefficients.on_host[name] for task in tasks]
+        if len(set(column)) > 1:
+            shape = (-1, *[1] * len(trace.shape))
+            numbers[name] = upload(column, trace.working_dtype, device).view(shape)
+    return numbers

@@ -8,14 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stepfuse._drivers.eager.rewriting import in_order, operands
-
+from .operations import REDUCTIONS, Op
 from .trace import StateSpec, Trace
-from .values import Value
-
-REDUCTIONS = frozenset({"sum", "rough_sum", "norm", "rms", "mean", "axis_mean"})
-# Those that add up squares and take the root, and those that divide by the count.
-SQUARED, AVERAGED = ("norm", "rms"), ("mean", "axis_mean", "rms")
+from .values import Value, in_order, operands
 
 
 class Domain(NamedTuple):
@@ -33,6 +28,10 @@ def long_axes(trace: Trace) -> list[int]:
     return [axis for axis, length in enumerate(trace.shape) if length > 1] or [0]
 
 
+def whole_domain(trace: Trace) -> Domain:
+    return Domain(frozenset(long_axes(trace)))
+
+
 def state_domain(trace: Trace, spec: StateSpec) -> Domain:
     if spec.scalar:
         return SCALAR
@@ -42,27 +41,26 @@ def state_domain(trace: Trace, spec: StateSpec) -> Domain:
 
 def domains(trace: Trace) -> dict[Value, Domain]:
     """The domain of each value that the rule needs, each after its operands."""
-    roots = [x for store in trace.stores for x in (store.old, store.new, store.when)]
-    roots += [*trace.sums.values(), trace.healthy]
-    whole = frozenset(long_axes(trace))
+    whole = whole_domain(trace)
     found: dict[Value, Domain] = {}
-    for value in in_order(root for root in roots if root is not None):
+    for value in in_order(trace.results()):
         given = [found[operand] for operand in operands(value)]
-        if value.op == "state":
+        if value.op is Op.STATE:
             found[value] = state_domain(trace, trace.states[value.detail])
-        elif value.op == "axis_mean":
+        elif value.op is Op.AXIS_MEAN:
             found[value] = Domain(given[0].axes - {value.detail})
-        elif value.op == "number" or value.op in REDUCTIONS:
+        elif value.op is Op.NUMBER or value.op in REDUCTIONS:
             found[value] = SCALAR
-        elif value.op == "every":
-            found[value] = Domain(whole, value.detail)
+        elif value.op is Op.SAMPLE:
+            found[value] = Domain(whole.axes, value.detail)
         elif not given:
-            found[value] = Domain(whole)
+            found[value] = whole
         else:
             axes = frozenset().union(*(each.axes for each in given))
             found[value] = Domain(axes, max(each.stride for each in given))
     return found
 
 
-def has_matrix_algebra(trace: Trace) -> bool:
-    return any(value.op == "call" for value in domains(trace))
+def needs_whole_tensors(trace: Trace) -> bool:
+    """Whether the rule has matrix algebra or supplied values, which cannot be cut into parts."""
+    return any(value.op in (Op.CALL, Op.SUPPLIED) for value in in_order(trace.results()))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from operator import attrgetter
 from typing import NamedTuple, TypeAlias
 
@@ -21,12 +22,33 @@ Number: TypeAlias = "Scalar | Tensor | float"
 _serials = itertools.count()
 
 
+class ScalarOp(Enum):
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    POW = auto()
+    SQRT = auto()
+    ATAN = auto()
+    MAX = auto()
+    MIN = auto()
+    GREATER = auto()
+    GREATER_OR_EQUAL = auto()
+    EQUAL = auto()
+    WHERE = auto()
+    AND = auto()
+    OR = auto()
+
+    # Formulas are looked up on every step, and Enum's own hash runs in Python.
+    __hash__ = object.__hash__
+
+
 class Scalar:
     """The result of ``op`` on ``args``, or with no ``op`` a known ``value``."""
 
     __slots__ = ("args", "op", "serial", "value")
 
-    def __init__(self, op: str | None, *args: Number, value: Tensor | float = 0.0) -> None:
+    def __init__(self, op: ScalarOp | None, *args: Number, value: Tensor | float = 0.0) -> None:
         self.op, self.args, self.value = op, tuple(map(scalar, args)), value
         self.serial = next(_serials)
 
@@ -38,68 +60,71 @@ class Scalar:
         return float(evaluate(record([self]), torch.device("cpu"))[0])
 
     def __add__(self, other: Number) -> Scalar:
-        return Scalar("add", self, other)
+        return Scalar(ScalarOp.ADD, self, other)
 
     def __sub__(self, other: Number) -> Scalar:
-        return Scalar("sub", self, other)
+        return Scalar(ScalarOp.SUB, self, other)
 
     def __rsub__(self, other: float) -> Scalar:
-        return Scalar("sub", other, self)
+        return Scalar(ScalarOp.SUB, other, self)
+
+    def __neg__(self) -> Scalar:
+        return self * -1.0
 
     def __mul__(self, other: Number) -> Scalar:
-        return Scalar("mul", self, other)
+        return Scalar(ScalarOp.MUL, self, other)
 
     def __truediv__(self, other: Number) -> Scalar:
-        return Scalar("div", self, other)
+        return Scalar(ScalarOp.DIV, self, other)
 
     def __rtruediv__(self, other: float) -> Scalar:
-        return Scalar("div", other, self)
+        return Scalar(ScalarOp.DIV, other, self)
 
     def __pow__(self, other: Number) -> Scalar:
         """The base must not be negative."""
-        return Scalar("pow", self, other)
+        return Scalar(ScalarOp.POW, self, other)
 
     def __rpow__(self, other: float) -> Scalar:
-        return Scalar("pow", other, self)
+        return Scalar(ScalarOp.POW, other, self)
 
     def __gt__(self, other: Number) -> Scalar:
         """A condition, for `where`, ``&`` and ``|``."""
-        return Scalar("gt", self, other)
+        return Scalar(ScalarOp.GREATER, self, other)
 
     def __ge__(self, other: Number) -> Scalar:
-        return Scalar("ge", self, other)
+        return Scalar(ScalarOp.GREATER_OR_EQUAL, self, other)
 
     def __lt__(self, other: Number) -> Scalar:
-        return Scalar("gt", other, self)
+        return Scalar(ScalarOp.GREATER, other, self)
 
     def __le__(self, other: Number) -> Scalar:
-        return Scalar("ge", other, self)
+        return Scalar(ScalarOp.GREATER_OR_EQUAL, other, self)
 
     def __and__(self, other: Scalar) -> Scalar:
-        return Scalar("and", self, other)
+        return Scalar(ScalarOp.AND, self, other)
 
     def __or__(self, other: Scalar) -> Scalar:
-        return Scalar("or", self, other)
+        return Scalar(ScalarOp.OR, self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def equals(self, other: Number) -> Scalar:
-        return Scalar("eq", self, other)
+        return Scalar(ScalarOp.EQUAL, self, other)
 
     def sqrt(self) -> Scalar:
-        return Scalar("sqrt", self)
+        return Scalar(ScalarOp.SQRT, self)
 
     def atan(self) -> Scalar:
-        return Scalar("atan", self)
+        return Scalar(ScalarOp.ATAN, self)
 
     def at_least(self, floor: Number) -> Scalar:
         """A floor that is NaN is ignored."""
-        return Scalar("max", self, floor)
+        return Scalar(ScalarOp.MAX, self, floor)
 
     def at_most(self, ceiling: Number) -> Scalar:
         """NaN stays NaN."""
-        return Scalar("min", self, ceiling)
+        return Scalar(ScalarOp.MIN, self, ceiling)
 
     def become(self, value: Tensor) -> None:
         """Take the evaluated result, so that later formulas need not compute it again."""
@@ -111,7 +136,7 @@ def scalar(number: Number) -> Scalar:
 
 
 def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
-    return Scalar("where", condition, then, otherwise)
+    return Scalar(ScalarOp.WHERE, condition, then, otherwise)
 
 
 def total(numbers: Sequence[Scalar]) -> Scalar:
@@ -123,7 +148,7 @@ class Formulas(NamedTuple):
 
     hosts: int
     devices: int
-    steps: tuple[tuple[str, tuple[int, ...]], ...]
+    steps: tuple[tuple[ScalarOp, tuple[int, ...]], ...]
     results: tuple[int, ...]
 
 
@@ -144,27 +169,27 @@ def record(results: Sequence[Scalar]) -> Recording:
     devices = {x: x.value for x in ordered if isinstance(x.value, Tensor)}
     computed = [x for x in ordered if x.op]
     place = {x: at for at, x in enumerate([*hosts, *devices, *computed])}.__getitem__
-    steps = tuple((str(x.op), tuple(map(place, x.args))) for x in computed)
+    steps = tuple((x.op, tuple(map(place, x.args))) for x in computed if x.op)
     formulas = Formulas(len(hosts), len(devices), steps, tuple(map(place, results)))
     return Recording(formulas, [*hosts.values()], [*devices.values()])
 
 
-_IN_TORCH: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "pow": torch.pow,
-    "sqrt": torch.sqrt,
-    "atan": torch.atan,
-    "max": torch.fmax,
-    "min": torch.minimum,
-    "gt": torch.gt,
-    "ge": torch.ge,
-    "eq": torch.eq,
-    "and": torch.logical_and,
-    "or": torch.logical_or,
-    "where": torch.where,
+_IN_TORCH: dict[ScalarOp, Callable[..., Tensor]] = {
+    ScalarOp.ADD: torch.add,
+    ScalarOp.SUB: torch.sub,
+    ScalarOp.MUL: torch.mul,
+    ScalarOp.DIV: torch.div,
+    ScalarOp.POW: torch.pow,
+    ScalarOp.SQRT: torch.sqrt,
+    ScalarOp.ATAN: torch.atan,
+    ScalarOp.MAX: torch.fmax,
+    ScalarOp.MIN: torch.minimum,
+    ScalarOp.GREATER: torch.gt,
+    ScalarOp.GREATER_OR_EQUAL: torch.ge,
+    ScalarOp.EQUAL: torch.eq,
+    ScalarOp.AND: torch.logical_and,
+    ScalarOp.OR: torch.logical_or,
+    ScalarOp.WHERE: torch.where,
 }
 
 

@@ -18,11 +18,6 @@ _ROW = 1024
 _ALIGNMENT = 16  # elements
 
 
-def chunk_elements(device: torch.device) -> int:
-    """The most elements in a batch: what fits a CPU's cache, or bounds a GPU's temporaries."""
-    return 2**20 if device.type == "cpu" else 2**24
-
-
 def _whole(x: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
     count, size = x.shape[0], x.numel() // x.shape[0]
     if size <= _ONE_STAGE or not x.is_cpu:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import torch
 
+from .operations import Op, RuleError
 from .values import Shape, Value, flat, pointwise
 
 Start: TypeAlias = float | Callable[[torch.Tensor], torch.Tensor]
 # An entry of a parameter's state, or one item of an entry that is a list.
 StateKey: TypeAlias = str | tuple[str, int]
-# A rule: given one tensor, and its flags and numbers as attributes, records an update.
-Rule: TypeAlias = Callable[["Trace", Any], None]
+
+#: The sum in which the guard counts the tensors that it skips.
+SKIPPED = "nonfinite"
+#: A number that every rule has.
+ONE = "one"
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,19 +37,26 @@ class StateSpec:
     shape: Shape
     saved_shape: Shape
     dtype: torch.dtype
-    start: Start
+    start: Start = field(compare=False)
     stochastic: bool = False
     # Shapes cannot tell these from the rest: on small tensors they coincide.
     stride: int = 1  # above 1 for state of a sample, as `Value.every` takes it
     scalar: bool = False
 
 
-@dataclass(frozen=True)
-class Store:
-    """``old`` is replaced by ``new``, unless ``when`` is 0."""
+class Store(NamedTuple):
+    """``old`` is replaced by ``new``, unless ``when`` is 0. The guard's verdict is in ``when``."""
 
     old: Value
     new: Value
+    when: Value | None
+
+
+class Share(NamedTuple):
+    """``value`` is added to the sum ``name``, unless ``when`` is 0."""
+
+    name: str
+    value: Value
     when: Value | None
 
 
@@ -61,34 +71,32 @@ class Trace:
         self.true_shape = shape
         self.shape = shape or (1,)
         self.dtype = dtype
-        self.wide = working_dtype(dtype)
+        self.working_dtype = working_dtype(dtype)
         self.state_dtype = stored_dtype(dtype)
         self.states: dict[StateKey, StateSpec] = {}
         self.stores: list[Store] = []
+        self.shares: list[Share] = []
+        #: The tensor's whole share of each sum, with the conditions multiplied in.
         self.sums: dict[str, Value] = {}
-        self.descent: Value | None = None  # the rate, if the rule calls `descend`
-        self.param = Value("param", (), self.shape)
-        self.grad = Value("grad", (), self.shape)
+        self.param = Value(Op.PARAM, (), self.shape)
+        self.grad = Value(Op.GRAD, (), self.shape)
         self.healthy: Value | None = None
+        self._leaves: dict[StateKey, Value] = {}
+        self._conditions: dict[Value, Value] = {}
         if guard:
             # A sum is the cheapest pass, and also shows entries whose squares would overflow.
-            total = Value("rough_sum", (self.grad,), flat(len(self.shape), 1))
-            self.healthy = total.abs() < math.sqrt(torch.finfo(self.wide).max) / 16
-            self.grad = pointwise("screen", self.grad, self.healthy)
-            self.sums["nonfinite"] = 1 - self.healthy
-
-    def follow(self, rule: Rule, flags: Mapping[str, Any], numbers: Iterable[str]) -> Trace:
-        """Record what ``rule`` does, given its flags and the names of its numbers."""
-        rule(self, SimpleNamespace(**flags, **{name: self.number(name) for name in numbers}))
-        return self
+            total = Value(Op.ROUGH_SUM, (self.grad,), flat(len(self.shape), 1))
+            self.healthy = total.abs() < math.sqrt(torch.finfo(self.working_dtype).max) / 16
+            self.grad = pointwise(Op.ZERO_UNLESS, self.grad, self.healthy)
+            self.sums[SKIPPED] = 1 - self.healthy
 
     def number(self, name: str) -> Value:
         """A coefficient that may change from step to step."""
-        return Value("number", (), flat(len(self.shape), 1), name)
+        return Value(Op.NUMBER, (), flat(len(self.shape), 1), name)
 
     def supplied(self, name: str) -> Value:
-        """A tensor of the parameter's shape that the optimizer supplies on each step."""
-        return Value("supplied", (), self.shape, name)
+        """A tensor of the parameter's shape that the algorithm supplies on each step."""
+        return Value(Op.SUPPLIED, (), self.shape, name)
 
     def state(
         self,
@@ -102,60 +110,72 @@ class Trace:
     ) -> Value:
         """Declare a state tensor and return its value before this step.
 
-        ``start`` is a number, or a function of the stacked parameters. ``stochastic`` marks
-        a copy of the weights, which is rounded as they are.
+        ``start`` is a number, or a function of the stacked parameters. ``stochastic`` has state
+        of the parameter's shape and dtype rounded as the weights are, for changes too small to
+        survive rounding to the nearest.
         """
         if saved_shape is None:
             saved_shape = self.true_shape if shape is None else shape
-        shape = shape or self.shape
-        self.states[key] = StateSpec(shape, saved_shape, dtype, start, stochastic)
-        return Value("state", (), shape, key)
+        spec = StateSpec(shape or self.shape, saved_shape, dtype, start, stochastic)
+        return self._declare(Op.STATE, key, spec)
 
     def sampled_state(self, key: str, dtype: torch.dtype, stride: int, start: Start = 0.0) -> Value:
         """State for every ``stride``-th element: a vector, unless that is all of them."""
         if stride == 1:
             return self.state(key, dtype, start=start)
         sample = self.param.every(stride)
-        self.states[key] = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride)
-        return Value("state", (), sample.shape, key)
+        spec = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride)
+        return self._declare(Op.STATE, key, spec)
 
     def scalar_state(self, key: str, start: float = 0.0) -> Value:
-        shape = flat(len(self.shape), 1)
-        self.states[key] = StateSpec(shape, (), self.wide, start, scalar=True)
-        return Value("state", (), shape, key)
+        spec = StateSpec(flat(len(self.shape), 1), (), self.working_dtype, start, scalar=True)
+        return self._declare(Op.STATE, key, spec)
 
     def buffer(self, key: StateKey, dtype: torch.dtype, shape: Shape, start: Start) -> Value:
         """Declare state for a `call`, which gets it as stored and changes it in place."""
-        self.states[key] = StateSpec(shape, shape, dtype, start)
-        return Value("buffer", (), shape, key)
+        return self._declare(Op.BUFFER, key, StateSpec(shape, shape, dtype, start))
 
     def store(self, old: Value, new: Value, when: Value | None = None) -> Value:
-        """Make ``new`` the next value of the parameter or state ``old``, and return it."""
+        """Make ``new`` the next value of the parameter or state ``old``, and return it.
+
+        ``when`` is a scalar that is 0 or 1. The rule goes on seeing ``old`` as it was.
+        """
         self.stores.append(Store(old, new, self._condition(when)))
         return new
 
-    def descend(self, direction: Value, rate: Value) -> None:
-        """Store ``param - rate * direction``, which saves a pass if that is all the rule does.
-
-        ``rate`` is a host number that the group shares, and ``direction`` is 0 for a tensor that
-        the guard skips.
-        """
-        self.descent = rate
-        self.stores.append(Store(self.param, self.param - pointwise("mul", direction, rate), None))
-
     def add_to(self, name: str, share: Value, when: Value | None = None) -> None:
-        """Contribute to a sum over the group's tensors, known when the step closes."""
+        """Contribute a scalar to a sum over the group's tensors, known when the step closes."""
         condition = self._condition(when)
-        self.sums[name] = share if condition is None else share * condition
+        self.shares.append(Share(name, share, condition))
+        self._add(name, share if condition is None else share * condition)
 
     def count(self, name: str, when: Value | None = None) -> None:
         """Add 1 to a sum."""
-        condition = self._condition(when)
-        self.sums[name] = self.number("one") if condition is None else condition
+        condition, one = self._condition(when), self.number(ONE)
+        self.shares.append(Share(name, one, condition))
+        self._add(name, one if condition is None else condition)
 
     def if_healthy(self, value: Value) -> Value:
         """``value``, or 0 for a tensor that the guard skips."""
         return value if self.healthy is None else value * self.healthy
 
+    def results(self) -> list[Value]:
+        """The values that a driver needs. The rest of the graph is what these are made from."""
+        stored = [x for store in self.stores for x in store]
+        return [x for x in (*stored, *self.sums.values(), self.healthy) if x is not None]
+
+    def _declare(self, op: Op, key: StateKey, spec: StateSpec) -> Value:
+        if self.states.setdefault(key, spec) != spec:
+            raise RuleError(f"The state {key!r} is declared twice, and differently.")
+        return self._leaves.setdefault(key, Value(op, (), spec.shape, key))
+
+    def _add(self, name: str, share: Value) -> None:
+        self.sums[name] = self.sums[name] + share if name in self.sums else share
+
     def _condition(self, when: Value | None) -> Value | None:
-        return self.healthy if when is None else self.if_healthy(when)
+        """One value for each ``when``, so that drivers can tell what shares a condition."""
+        if when is None:
+            return self.healthy
+        if not isinstance(when, Value):
+            raise RuleError(f"when={when!r} is not a value of the rule. For a flag, use `if`.")
+        return self._conditions.setdefault(when, self.if_healthy(when))

@@ -7,11 +7,13 @@ tensors at once. Every value has as many axes as the parameter and broadcasts as
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+
+from .operations import Op, RuleError
 
 Shape: TypeAlias = tuple[int, ...]
 Operand: TypeAlias = "Value | float"
@@ -21,7 +23,7 @@ Operand: TypeAlias = "Value | float"
 class Value:
     """The result of ``op`` on ``args``. ``detail`` holds what is fixed, such as an axis."""
 
-    op: str
+    op: Op
     args: tuple[Operand, ...]
     shape: Shape
     detail: Any = None
@@ -31,16 +33,18 @@ class Value:
         return math.prod(self.shape)
 
     def __bool__(self) -> bool:
-        raise TypeError("A rule may branch on options, but not on values.")
+        raise RuleError(
+            "A rule may branch on its flags, but not on values. Use when=, or a product."
+        )
 
     def __add__(self, other: Operand) -> Value:
-        return pointwise("add", self, other)
+        return pointwise(Op.ADD, self, other)
 
     def __sub__(self, other: Operand) -> Value:
-        return pointwise("sub", self, other)
+        return pointwise(Op.SUB, self, other)
 
     def __rsub__(self, other: float) -> Value:
-        return pointwise("sub", other, self)
+        return pointwise(Op.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Value:
         large, small = self, other
@@ -49,84 +53,108 @@ class Value:
         # Scalars are multiplied together first, so that a chain of them costs one pass.
         if is_scalar(small) and is_scaled(large):
             base, factor = large.args
-            return pointwise("mul", base, factor * small)
-        return pointwise("mul", large, small)
+            return pointwise(Op.MUL, base, factor * small)
+        return pointwise(Op.MUL, large, small)
 
     def __truediv__(self, other: Operand) -> Value:
-        return pointwise("div", self, other)
+        return pointwise(Op.DIV, self, other)
 
     def __rtruediv__(self, other: float) -> Value:
-        return pointwise("div", other, self)
+        return pointwise(Op.DIV, other, self)
 
-    def __gt__(self, other: float) -> Value:
+    def __neg__(self) -> Value:
+        return self * -1.0
+
+    def __pow__(self, exponent: float) -> Value:
+        if not isinstance(exponent, int | float) or exponent == 0 or exponent * 2 % 1:
+            raise RuleError("An exponent in a rule must be a constant multiple of 0.5, and not 0.")
+        if exponent < 0:
+            return self.rsqrt() if exponent == -0.5 else 1 / self**-exponent
+        if exponent <= 1:
+            return self if exponent == 1 else self.sqrt()
+        return self ** (exponent - 1) * self
+
+    def __gt__(self, other: Operand) -> Value:
         """1 where the comparison holds, and 0 elsewhere."""
-        return pointwise("gt", self, other)
+        return pointwise(Op.GREATER, self, other)
 
-    def __lt__(self, other: float) -> Value:
-        return pointwise("lt", self, other)
+    def __lt__(self, other: Operand) -> Value:
+        return pointwise(Op.LESS, self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return 1 - (self < other)
+
+    def __le__(self, other: Operand) -> Value:
+        return 1 - (self > other)
+
+    def __abs__(self) -> Value:
+        return pointwise(Op.ABS, self)
 
     __radd__ = __add__
     __rmul__ = __mul__
+    abs = __abs__
 
-    def abs(self) -> Value:
-        return pointwise("abs", self)
+    def square(self) -> Value:
+        return self * self
 
     def sign(self) -> Value:
-        return pointwise("sign", self)
+        return pointwise(Op.SIGN, self)
 
     def sqrt(self) -> Value:
-        return pointwise("sqrt", self)
+        return pointwise(Op.SQRT, self)
 
     def rsqrt(self) -> Value:
-        return pointwise("rsqrt", self)
+        return pointwise(Op.RSQRT, self)
 
     def atan(self) -> Value:
-        return pointwise("atan", self)
+        return pointwise(Op.ATAN, self)
 
     def at_least(self, floor: Operand) -> Value:
-        return pointwise("max", self, floor)
+        return pointwise(Op.MAX, self, floor)
 
     def at_most(self, ceiling: Operand) -> Value:
-        return pointwise("min", self, ceiling)
+        return pointwise(Op.MIN, self, ceiling)
 
-    def lerp(self, end: Value, weight: Value) -> Value:
+    def lerp(self, end: Operand, weight: Operand) -> Value:
         """``self + weight * (end - self)``, exact at weights 0 and 1."""
-        return pointwise("lerp", self, end, weight)
+        return pointwise(Op.LERP, self, end, weight)
 
     def rounded(self, dtype: torch.dtype) -> Value:
         """The nearest number that ``dtype`` can hold."""
-        return self if dtype.itemsize >= 4 else Value("round", (self,), self.shape, dtype)
+        return self if dtype.itemsize >= 4 else Value(Op.ROUND, (self,), self.shape, dtype)
 
     def sum(self) -> Value:
-        return self._whole("sum")
+        return self._whole(Op.SUM)
 
     def norm(self) -> Value:
-        return self._whole("norm")
+        return self._whole(Op.NORM)
 
     def rms(self) -> Value:
-        return self._whole("rms")
+        return self._whole(Op.RMS)
 
     def mean(self, axis: int | None = None) -> Value:
         """The mean of everything, or along one axis, which is kept with length 1."""
         if axis is None:
-            return self._whole("mean")
+            return self._whole(Op.MEAN)
+        axis = range(len(self.shape))[axis]  # it may count from the end
         if self.shape[axis] == 1:
             return self
-        return Value("axis_mean", (self,), cut(self.shape, axis), axis)
+        return Value(Op.AXIS_MEAN, (self,), cut(self.shape, axis), axis)
 
     def every(self, stride: int) -> Value:
         """Elements 0, ``stride``, 2 * ``stride``... in row-major order."""
         if stride == 1:
             return self
-        return Value("every", (self,), flat(len(self.shape), -(-self.size // stride)), stride)
+        return Value(Op.SAMPLE, (self,), flat(len(self.shape), -(-self.size // stride)), stride)
 
-    def _whole(self, op: str) -> Value:
+    def _whole(self, op: Op) -> Value:
         return Value(op, (self,), (1,) * len(self.shape))
 
 
-def pointwise(op: str, *args: Operand) -> Value:
+def pointwise(op: Op, *args: Operand) -> Value:
     shapes = [arg.shape for arg in args if isinstance(arg, Value)]
-    return Value(op, args, tuple(map(max, zip(*shapes, strict=True))))
+    # Shapes that do not go together are left to the verifier, which can show where they arose.
+    return Value(op, args, tuple(map(max, zip(*shapes, strict=False))))
 
 
 def call(function: Callable[..., torch.Tensor], *args: Value) -> Value:
@@ -135,7 +163,31 @@ def call(function: Callable[..., torch.Tensor], *args: Value) -> Value:
     ``function`` gets torch tensors with a leading batch axis, and returns a new one shaped
     like the first.
     """
-    return Value("call", args, args[0].shape, function)
+    return Value(Op.CALL, args, args[0].shape, function)
+
+
+def operands(value: Value) -> list[Value]:
+    return [arg for arg in value.args if isinstance(arg, Value)]
+
+
+def in_order(roots: Iterable[Value]) -> list[Value]:
+    """Everything that ``roots`` need, each value after its operands."""
+    seen: dict[Value, None] = {}
+
+    def visit(value: Value) -> None:
+        if value not in seen:
+            # The first operand comes last, as it is the one that gets overwritten.
+            for operand in reversed(operands(value)):
+                visit(operand)
+            seen[value] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def source_of(reduction: Value) -> Value:
+    return operands(reduction)[0]
 
 
 def is_scalar(operand: Operand) -> bool:
@@ -145,7 +197,7 @@ def is_scalar(operand: Operand) -> bool:
 
 def is_scaled(value: Value) -> bool:
     """Whether this is a tensor times a scalar."""
-    return value.op == "mul" and value.size > 1 and is_scalar(value.args[1])
+    return value.op is Op.MUL and value.size > 1 and is_scalar(value.args[1])
 
 
 def cut(shape: Shape, axis: int) -> Shape:

@@ -7,9 +7,10 @@ from typing import Any, ClassVar, TypeAlias
 
 from torch import Tensor
 
-from stepfuse._drivers.tasks import Coefficients, Slot, Task
+from stepfuse._drivers.tasks import Coefficients
 from stepfuse._language.scalars import Scalar
 from stepfuse._language.trace import Trace
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup, Shapes
 
 from . import distributed_checkpoint as checkpoints
@@ -46,10 +47,6 @@ class Algorithm(CheckedOptimizer):
     @staticmethod
     def _rule(t: Trace, k: Any) -> None:
         """The update of one tensor, given the coefficients ``k``."""
-        raise NotImplementedError
-
-    def _supply(self, name: str, tasks: list[Task]) -> Tensor:
-        """The stack for a value that the rule asks for with `Trace.supplied`."""
         raise NotImplementedError
 
     def _close(self, totals: Totals) -> None:

@@ -8,11 +8,12 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch.optim.optimizer import ParamsT
 
+from stepfuse._errors import OptionError
 from stepfuse._state import checkpoint, loading
 from stepfuse._state.loading import SavedGroup, Shapes
 
 from . import options
-from .options import Check, OptionError
+from .options import Check
 
 Group: TypeAlias = dict[str, Any]
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from stepfuse._drivers.tasks import Slot
+from stepfuse._language.rule import Rule
 from stepfuse._language.trace import StateSpec, Trace
+from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import Entry, Shapes
-from stepfuse._state.shards import by_row_shape, is_sharded
+from stepfuse._state.shards import by_row_shape
+from stepfuse._torch import is_sharded
 
 if TYPE_CHECKING:
     from .algorithm import Algorithm
@@ -47,8 +49,8 @@ class Declared:
         if key not in self._traced:
             coefficients = optimizer._coefficients(self._group, phase)
             flags = {**coefficients.flags, **dict.fromkeys(optimizer._thrifty * fullest, False)}
-            trace = Trace(tuple(param.shape), param.dtype, guard=False)
-            self._traced[key] = trace.follow(optimizer._rule, flags, coefficients.numbers)
+            rule = Rule(optimizer._rule, flags, (*coefficients.numbers,), optimizer._sum_names)
+            self._traced[key] = rule.trace(tuple(param.shape), param.dtype)
         return self._traced[key]
 
     def _next(self, entry: Entry) -> tuple[Hashable, dict[str, Any]]:

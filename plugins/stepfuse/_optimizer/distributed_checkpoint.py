@@ -13,8 +13,8 @@ from torch import Tensor
 
 from stepfuse._language.trace import StateSpec
 from stepfuse._state.loading import Entry, SavedGroup
-from stepfuse._state.shards import by_row_shape, is_sharded, local, sample_places, sharded_like
-from stepfuse._torch import callers
+from stepfuse._state.shards import by_row_shape, sample_places, sharded_like
+from stepfuse._torch import callers, is_sharded, local
 
 from .declared import Declared
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._drivers.tasks import Slot
+from stepfuse._state.blocks import Slot
 
 from .readings import Reading, Stretch
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from stepfuse._drivers.tasks import Slot
+from stepfuse._state.blocks import Slot
 
 # Below a sixteenth, batches get small and there is little memory left to save.
 _SHARE_OF_MODEL = 16

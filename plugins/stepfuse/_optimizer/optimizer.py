@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from stepfuse._drivers.backend import Backend, require_triton
+from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Slot, Task, Variant
+from stepfuse._drivers.tasks import Coefficients, Task, Variant
 from stepfuse._language import scalars
+from stepfuse._language.rule import Rule
 from stepfuse._language.scalars import Scalar
-from stepfuse._state.shards import is_sharded
+from stepfuse._state.blocks import Slot
+from stepfuse._torch import is_sharded
 
 from . import ranks, zero
 from .algorithm import Algorithm
@@ -67,8 +69,8 @@ class Optimizer(Algorithm):
         super().__init__(params, given)
         if (wrapper := zero.find_wrapper()) is not None:
             zero.join(self, wrapper)
-        if self._execution["backend"] == "triton":
-            require_triton(self._device, may_move=True)
+        if self._backend.kernels is not None:
+            self._backend.kernels.check(self._device, may_move=True)
 
     def _reset(self, backend: str) -> None:
         self._backend = Backend(backend)
@@ -85,7 +87,7 @@ class Optimizer(Algorithm):
         self._taken: dict[Slot, weakref.ref[Tensor]] = {}
         self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
         self._rates: dict[int, Any] = {}
-        self._sums = Sums(("nonfinite", *self._sum_names))
+        self._sums = Sums(self._sum_names)
         self._bucket = Bucket()
         self._bucket_size: int | None = None
 
@@ -303,7 +305,7 @@ class Optimizer(Algorithm):
         self._sums.rows = sum(map(len, self._numbered()))
         # A hook may run under autocast, which would lower the precision of matrix products.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            self._backend.run(tasks, self._sums, self._supply)
+            self._backend.run(tasks, self._sums)
 
     def _plan(self, index: int, phase: Hashable) -> tuple[Variant, Coefficients]:
         group = self.param_groups[index]
@@ -311,7 +313,17 @@ class Optimizer(Algorithm):
         fixed = (group["skip_nonfinite"], group["stochastic_rounding"], group["seed"], index)
         key = (*coefficients.flags.items(), *coefficients.numbers, *fixed)
         if key not in self._variants:
-            self._variants[key] = Variant(self._rule, coefficients.flags, *fixed)
+            self._variants[key] = Variant(
+                Rule(
+                    self._rule,
+                    coefficients.flags,
+                    (*coefficients.numbers,),
+                    self._sum_names,
+                    fixed[0],
+                ),
+                frozenset(coefficients.on_host),
+                *fixed[1:],
+            )
         self._plans[index, phase] = (self._variants[key], coefficients)
         self._rates.setdefault(index, group["lr"])
         return self._plans[index, phase]

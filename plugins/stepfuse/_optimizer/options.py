@@ -10,14 +10,9 @@ from typing import Any, TypeAlias
 
 import torch
 
+from stepfuse._errors import OptionError
+
 Check: TypeAlias = Callable[[str, Any], Any]
-
-
-class OptionError(ValueError, TypeError):
-    """A misspelt, out-of-range or conflicting option.
-
-    It is both of the errors that torch's optimizers raise for these.
-    """
 
 
 def _refuse(name: str, value: Any, expected: str) -> OptionError:

@@ -10,13 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from stepfuse._language.domains import has_matrix_algebra
+from stepfuse._errors import OptionError
+from stepfuse._language.domains import needs_whole_tensors
 from stepfuse._state.loading import Entry
-from stepfuse._state.shards import is_sharded, shard_of
+from stepfuse._state.shards import shard_of
+from stepfuse._torch import is_sharded
 
 from .base import Group
 from .declared import Declared
-from .options import OptionError
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer
@@ -46,7 +47,7 @@ def admit(optimizer: Optimizer, group: Group) -> None:
         raise OptionError(_NOT_IN_BACKWARD.format("FSDP"))
     declared = Declared(optimizer, group)
     if any(
-        has_matrix_algebra(declared.trace(Entry(param, 0, {})))
+        needs_whole_tensors(declared.trace(Entry(param, 0, {})))
         for param in sharded
         if param.numel()
     ):

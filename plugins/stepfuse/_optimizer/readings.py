@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from stepfuse._devices import double_dtype
-from stepfuse._drivers.tasks import Slot
-from stepfuse._state.shards import local
+from stepfuse._state.blocks import Slot
+from stepfuse._torch import local
 
 from .base import Group
 

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from stepfuse._errors import OptionError
 from stepfuse._torch import callers
-
-from .options import OptionError
 
 if TYPE_CHECKING:
     from .optimizer import Optimizer

@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from operator import attrgetter, is_, itemgetter
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from stepfuse._devices import upload
-from stepfuse._drivers.tasks import Task
 from stepfuse._language.trace import StateKey, StateSpec, Trace
 
 T = TypeVar("T")
 
 _KIND = attrgetter("slot.param.shape", "slot.param.dtype", "slot.param.device")
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A parameter's place: its index among all, its group's, and its row in a block."""
+
+    param: Tensor
+    index: int
+    group: int
+    empty: bool
+    sharded: bool = False
+    block: Block | None = None
+    row: int = 0
+
+
+class Member(Protocol):
+    """A parameter, and its entry in ``optimizer.state``."""
+
+    slot: Slot
+    state: dict[str, Any]
 
 
 def _picked(items: list[T], rows: list[int] | None) -> list[T]:
@@ -29,7 +49,7 @@ def _entries(states: list[dict[str, Any]], key: StateKey) -> Iterator[Tensor]:
     return (state[key[0]][key[1]] for state in states)
 
 
-def read(state: dict[str, Any], key: StateKey) -> Tensor | None:
+def _read(state: dict[str, Any], key: StateKey) -> Tensor | None:
     if isinstance(key, str):
         return state.get(key)
     items = state.get(key[0], ())
@@ -48,26 +68,26 @@ def _write(state: dict[str, Any], key: StateKey, view: Tensor) -> None:
 class Block:
     """The state of tensors that have one shape, dtype and device, and first stepped together."""
 
-    def __init__(self, tasks: list[Task]) -> None:
-        self._params = [task.slot.param for task in tasks]
-        self._states = [task.state for task in tasks]
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._params = [member.slot.param for member in members]
+        self._states = [member.state for member in members]
         first = self._params[0]
         self.shape, self.dtype, self.device = tuple(first.shape), first.dtype, first.device
         self.stacks: dict[StateKey, Tensor] = {}
         self._addresses: dict[StateKey, list[int]] = {}
-        for row, task in enumerate(tasks):
-            task.slot.block, task.slot.row = self, row
+        for row, member in enumerate(members):
+            member.slot.block, member.slot.row = self, row
 
     def __len__(self) -> int:
         return len(self._params)
 
-    def holds(self, tasks: list[Task]) -> bool:
+    def holds(self, members: Sequence[Member]) -> bool:
         """False once a host has moved or cast a parameter, or some of its state has gone."""
         # On a GPU this is much of a LoRA's step, so the loops are left to `map`.
-        kind, states = (self.shape, self.dtype, self.device), [task.state for task in tasks]
-        if not all(map(kind.__eq__, map(_KIND, tasks))):
+        kind, states = (self.shape, self.dtype, self.device), [member.state for member in members]
+        if not all(map(kind.__eq__, map(_KIND, members))):
             return False
-        rows = None if len(tasks) == len(self) else [task.slot.row for task in tasks]
+        rows = None if len(members) == len(self) else [member.slot.row for member in members]
         if not all(map(is_, states, _picked(self._states, rows))):
             return False
         try:
@@ -87,7 +107,7 @@ class Block:
 
     def _stack(self, key: StateKey, spec: StateSpec) -> None:
         stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)
-        entries = [read(state, key) for state in self._states]
+        entries = [_read(state, key) for state in self._states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
                 start = spec.start(torch.stack(self._params))
@@ -115,17 +135,19 @@ class Block:
 class Rows:
     """Some rows of a block's state: a slice where they are adjacent, and otherwise a copy."""
 
-    def __init__(self, block: Block, tasks: list[Task], trace: Trace) -> None:
+    def __init__(self, block: Block, members: Sequence[Member], trace: Trace) -> None:
         self._block = block
         self._index: Tensor | None = None
         stacks = {key: block.stacks[key] for key in trace.states}
-        first = tasks[0].slot.row
-        if len(tasks) == len(block):
+        first = members[0].slot.row
+        if len(members) == len(block):
             self.stacks = stacks
-        elif adjacent(tasks):
-            self.stacks = {key: stack[first : first + len(tasks)] for key, stack in stacks.items()}
+        elif adjacent(members):
+            self.stacks = {
+                key: stack[first : first + len(members)] for key, stack in stacks.items()
+            }
         else:
-            self._index = upload([task.slot.row for task in tasks], torch.int64, block.device)
+            self._index = upload([member.slot.row for member in members], torch.int64, block.device)
             self.stacks = {key: stack.index_select(0, self._index) for key, stack in stacks.items()}
 
     def write_back(self) -> None:
@@ -134,9 +156,9 @@ class Rows:
                 self._block.stacks[key].index_copy_(0, self._index, stack)
 
 
-def adjacent(tasks: list[Task]) -> bool:
-    """Whether tasks, sorted by row, have no row missing between them."""
-    return tasks[-1].slot.row - tasks[0].slot.row == len(tasks) - 1
+def adjacent(members: Sequence[Member]) -> bool:
+    """Whether members, sorted by row, have no row missing between them."""
+    return members[-1].slot.row - members[0].slot.row == len(members) - 1
 
 
 def largest_state(trace: Trace) -> int:

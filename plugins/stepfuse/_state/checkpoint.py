@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .shards import is_sharded
+from stepfuse._torch import is_sharded
 
 FORMAT_VERSION = 1
 # Stands for an option that is a function, which safe loading could not read back.

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse._language.domains import state_domain
+from stepfuse._language.trace import StateSpec, Trace
 from stepfuse._language.values import Shape
+from stepfuse._torch import fsdp_modules, is_sharded, local
 
 
 class Shard(NamedTuple):
@@ -18,14 +21,6 @@ class Shard(NamedTuple):
     start: int
     stop: int
     group: Any
-
-
-def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "_local_tensor")  # importing DTensor takes a second
-
-
-def local(tensor: Any) -> Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
 
 
 def shard_of(param: Any) -> Shard:
@@ -70,12 +65,8 @@ def sharded_like(rows: Tensor, param: Any) -> Tensor:
 def drop_gathered_copies(params: list[Tensor]) -> None:
     """FSDP keeps its root's gathered weights after a forward pass, and would go on using them."""
     if any(map(is_sharded, params)):
-        from torch.distributed._composable_state import _module_state_mapping
-        from torch.distributed.fsdp import FSDPModule
-
-        for module in [*_module_state_mapping]:
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        for module in fsdp_modules():
+            module.reshard()
 
 
 # A vector of every n-th element cannot be cut where the rows are. So such state is kept with a
@@ -94,3 +85,39 @@ def sample_places(
     firsts = torch.arange(start, stop, device=device)[:, None] * -length % stride
     columns = firsts + torch.arange(0, length, stride, device=device)
     return columns.clamp_max(length - 1), columns < length
+
+
+def sample_by_row(rows: Tensor, shape: Shape, stride: int, shard: Shard) -> Tensor:
+    """The samples in a stack of this rank's rows of tensors of ``shape``."""
+    columns, real = sample_places(shape, stride, shard.start, shard.stop, rows.device)
+    rows = rows.reshape(len(rows), len(columns), math.prod(shape[1:]))
+    return torch.where(real, rows.gather(2, columns.expand(len(rows), -1, -1)), 0)
+
+
+def provide_state(
+    trace: Trace, state: dict[str, Any], param: Tensor, rows: Tensor, shard: Shard
+) -> None:
+    """Make the state that ``trace`` declares for a sharded parameter. ``rows`` are updated here."""
+    for key, spec in trace.states.items():
+        assert isinstance(key, str)  # lists are for matrix algebra
+        divided = 0 in state_domain(trace, spec).axes and trace.shape[0] > 1
+        entry = state.get(key)
+        if entry is None:
+            entry = _start(trace, spec, rows, shard, divided)
+        elif divided and not is_sharded(entry):  # as loaded from a whole checkpoint
+            entry = own_rows(entry, param).clone()
+        elif entry.device == rows.device and entry.dtype == spec.dtype:
+            continue
+        entry = local(entry).to(rows.device, spec.dtype)
+        state[key] = sharded_like(entry, param) if divided else entry
+
+
+def _start(trace: Trace, spec: StateSpec, rows: Tensor, shard: Shard, divided: bool) -> Tensor:
+    shape = spec.saved_shape if spec.stride == 1 else by_row_shape(trace.shape, spec.stride)
+    shape = (len(rows), *shape[1:]) if divided else shape
+    if not callable(spec.start):
+        return rows.new_full(shape, spec.start, dtype=spec.dtype)
+    start = spec.start(rows[None])
+    if spec.stride > 1:
+        start = sample_by_row(start, trace.shape, spec.stride, shard)
+    return start.reshape(shape).clone()

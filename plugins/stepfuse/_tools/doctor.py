@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 import stepfuse
-from stepfuse._drivers.backend import auto_obstacle
+from stepfuse._drivers.kernels.driver import auto_obstacle
+from stepfuse._drivers.kernels.triton.target import TRITON
 
 from .errors import UserError
 from .fairseq_setup import FAIRSEQ, hook_installed, version
@@ -27,7 +28,7 @@ def _backend() -> str:
     """What ``backend="auto"`` picks. On a GPU this compiles and runs a small kernel."""
     if not torch.cuda.is_available():
         return "torch (batched), because Triton's kernels need a CUDA GPU"
-    reason = auto_obstacle(torch.device("cuda", torch.cuda.current_device()))
+    reason = auto_obstacle(TRITON, torch.device("cuda", torch.cuda.current_device()))
     return f"torch (batched), because {reason}" if reason else "triton (a test kernel ran rightly)"
 
 

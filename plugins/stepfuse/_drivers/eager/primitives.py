@@ -1,4 +1,4 @@
-"""The torch form of each operation in `graph`."""
+"""The torch form of each operation of a rule, on stacked tensors."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._language import stacked
+from stepfuse._language.operations import Op
 from stepfuse._language.values import Shape, Value
 
 
@@ -33,9 +34,13 @@ def execute(instructions: Iterable[Instruction], registers: list[Any]) -> None:
 
 def _comparison(compare: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def as_numbers(x: Tensor, other: Tensor, out: Tensor | None = None) -> Tensor:
-        return compare(x, other, out=torch.empty_like(x) if out is None else out)
+        return compare(x, other).to(x.dtype) if out is None else compare(x, other, out=out)
 
     return as_numbers
+
+
+def _copy(x: Tensor, like: Tensor, out: Tensor | None = None) -> Tensor:
+    return (torch.empty_like(like) if out is None else out).copy_(x)
 
 
 def _round(x: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
@@ -48,7 +53,7 @@ def _sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
     return torch.sqrt(x, out=out)
 
 
-def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
+def _zero_unless(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
     out = torch.empty_like(x) if out is None else out
     if not x.is_cpu:
         return torch.where(keep.bool(), x, keep, out=out)
@@ -58,30 +63,31 @@ def _screen(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _every(x: Tensor, shape: Shape, size: int, stride: int) -> Tensor:
+def _sample(x: Tensor, shape: Shape, size: int, stride: int) -> Tensor:
     return x.as_strided((len(x), *shape), (*[size] * len(shape), stride)).clone()
 
 
 # Each takes ``out=``, which may be one of its operands.
-POINTWISE: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "add_product": torch.addcmul,
-    "sub_product": partial(torch.addcmul, value=-1),
-    "lerp": torch.lerp,
-    "abs": torch.abs,
-    "sign": torch.sign,
-    "sqrt": _sqrt,
-    "rsqrt": torch.rsqrt,
-    "atan": torch.atan,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "gt": _comparison(torch.gt),
-    "lt": _comparison(torch.lt),
-    "round": _round,
-    "screen": _screen,
+POINTWISE: dict[Op, Callable[..., Tensor]] = {
+    Op.ADD: torch.add,
+    Op.SUB: torch.sub,
+    Op.MUL: torch.mul,
+    Op.DIV: torch.div,
+    Op.ADD_PRODUCT: torch.addcmul,
+    Op.SUB_PRODUCT: partial(torch.addcmul, value=-1),
+    Op.LERP: torch.lerp,
+    Op.ABS: torch.abs,
+    Op.SIGN: torch.sign,
+    Op.SQRT: _sqrt,
+    Op.RSQRT: torch.rsqrt,
+    Op.ATAN: torch.atan,
+    Op.MAX: torch.maximum,
+    Op.MIN: torch.minimum,
+    Op.GREATER: _comparison(torch.gt),
+    Op.LESS: _comparison(torch.lt),
+    Op.ROUND: _round,
+    Op.COPY: _copy,
+    Op.ZERO_UNLESS: _zero_unless,
 }
 
 
@@ -90,14 +96,14 @@ def allocating(value: Value) -> Callable[..., Tensor]:
     source = value.args[0]
     assert isinstance(source, Value)
     size, detail = source.size, value.detail
-    functions: dict[str, Callable[..., Tensor]] = {
-        "sum": stacked.total,
-        "rough_sum": partial(torch.sum, dim=tuple(range(1, len(value.shape) + 1)), keepdim=True),
-        "norm": stacked.norm,
-        "mean": lambda x: stacked.total(x).div_(size),
-        "rms": lambda x: stacked.norm(x).mul_(size**-0.5),
-        "axis_mean": lambda x: stacked.axis_mean(x, detail),
-        "every": partial(_every, shape=value.shape, size=size, stride=detail),
-        "call": detail,
+    functions: dict[Op, Callable[..., Tensor]] = {
+        Op.SUM: stacked.total,
+        Op.ROUGH_SUM: partial(torch.sum, dim=tuple(range(1, len(value.shape) + 1)), keepdim=True),
+        Op.NORM: stacked.norm,
+        Op.MEAN: lambda x: stacked.total(x).div_(size),
+        Op.RMS: lambda x: stacked.norm(x).mul_(size**-0.5),
+        Op.AXIS_MEAN: lambda x: stacked.axis_mean(x, detail),
+        Op.SAMPLE: partial(_sample, shape=value.shape, size=size, stride=detail),
+        Op.CALL: detail,
     }
     return functions[value.op]

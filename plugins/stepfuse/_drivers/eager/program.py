@@ -6,44 +6,31 @@ needed, so a rule written as plain formulas runs like hand-written in-place code
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from stepfuse._language.stacked import chunk_elements
+from stepfuse._devices import chunk_elements
+from stepfuse._drivers.tasks import Variant
+from stepfuse._language.operations import Op
 from stepfuse._language.trace import Trace
-from stepfuse._language.values import Value
+from stepfuse._language.values import Value, in_order, operands
+from stepfuse._state.storage import encoding_of
 
 from .gating import unconditional
+from .increments import as_increments, find_descent
 from .primitives import POINTWISE, Instruction, allocating
-from .rewriting import in_order, increment, operands, simplified
+from .rewriting import Pair, simplified, unshared
 from .slabs import Slabs
 
 
-@dataclass(frozen=True)
-class Input:
-    """A register to fill first. ``scratch`` names the buffer for an input that is copied."""
+class Transfer(NamedTuple):
+    """A leaf to load into a register or store from one, and the scratch buffer used, if any."""
 
     value: Value
     register: int
     scratch: int | None
-
-
-@dataclass(frozen=True)
-class Output:
-    """A result to write back, and the scratch buffer that it was left in, if any."""
-
-    old: Value
-    register: int
-    scratch: int | None
-
-
-def _direction(descended: Value) -> Value:
-    """``direction``, from ``param - direction * rate``."""
-    _, product = operands(descended)
-    return operands(product)[0]
 
 
 class Program:
@@ -53,73 +40,76 @@ class Program:
     ``dense`` they are used where they lie, and otherwise they are copied to scratch buffers.
     """
 
-    def __init__(self, trace: Trace, device: torch.device, alone: bool, dense: bool) -> None:
+    def __init__(
+        self, trace: Trace, variant: Variant, device: torch.device, alone: bool, dense: bool
+    ) -> None:
         self.trace = trace
-        self._device = device
-        self._in_place = alone and dense
+        self.in_place = alone and dense
         self.registers: list[Any] = []
         self.scratch: list[int] = []  # the register of each scratch buffer
-        self.inputs: list[Input] = []
+        self.numbers: list[tuple[str, int]] = []
+        self.inputs: list[Transfer] = []
         self.instructions: list[Instruction] = []
-        self._register: dict[Value, int] = {}
-        self._memory: dict[Value, int] = {}  # for a value that may be overwritten: its register
-        self._free: list[int] = []
-
-        pairs, sums = unconditional(trace)
         #: Whether the parameter's output is a change to add to it, and the number, if any, whose
         #: negative that change is first multiplied by.
         self.increments = False
         self.rate: str | None = None
-        if not alone and trace.dtype == trace.wide:
-            pairs = self._as_increment(pairs, [*sums.values()])
-        count = len(pairs)
-        roots = simplified([new for _, new in pairs] + [*sums.values()] + [o for o, _ in pairs])
-        results, olds = roots[: count + len(sums)], roots[count + len(sums) :]
-        stores = list(zip(olds, results[:count], strict=True))
+        self._device = device
+        self._oversized = device.type == "cpu" and trace.param.size > chunk_elements(device)
+        self._register: dict[Value, int] = {}
+        self._memory: dict[Value, int] = {}  # for a value that may be overwritten: its register
+        self._free: list[int] = []
+
+        stores, sums = self._rewritten(variant, alone)
         # Sums go first: most read old values, which the stores can then overwrite.
-        order = in_order(results[count:] + results[:count] + olds)
+        results = [*sums.values(), *(new for _, new in stores)]
+        order = in_order(results + [old for old, _ in stores])
         self._compile(order, stores, results)
-        self.sums = {
-            name: self._register[share] for name, share in zip(sums, results[count:], strict=True)
-        }
+        self.sums = {name: self._register[share] for name, share in sums.items()}
         self.outputs = [
-            Output(old, self._register[new], self._scratch_of(new))
+            Transfer(old, self._register[new], self._scratch_of(new))
             for old, new in stores
             if not self._lies_in_place(old) or self._memory.get(new) != self._register[old]
         ]
-        self.slabs = None
-        oversized = device.type == "cpu" and trace.param.size > chunk_elements(device)
-        copies = any(out.old.size > 1 for out in self.outputs) or any(
-            source.scratch is not None for source in self.inputs
+        #: The registers of the results that are rounded stochastically.
+        self.dithered = [
+            output.register
+            for output in self.outputs
+            if encoding_of(trace, output.value, variant.stochastic_rounding).dithered
+        ]
+        copies = (
+            any(output.value.size > 1 for output in self.outputs)
+            or any(source.scratch is not None for source in self.inputs)
+            or any(value.op is Op.COPY and value.size > 1 for value in order)
         )
-        if oversized and not copies:
+        self.slabs = None
+        if self._oversized and not copies and {x.size for x in order} <= {1, trace.param.size}:
             self.slabs = Slabs.of([value for value in order if value.args], self.instructions)
 
-    def _as_increment(
-        self, pairs: list[tuple[Value, Value]], sums: list[Value]
-    ) -> list[tuple[Value, Value]]:
-        """Where a rule only adds to the parameter, that need not be gathered."""
-        if self.trace.descent is not None:
-            self.increments, self.rate = True, self.trace.descent.detail
-            return [(old, _direction(new) if old.op == "param" else new) for old, new in pairs]
-        changed = []
-        for old, new in pairs:
-            change = increment(new, old) if old.op == "param" else None
-            changed.append((old, new if change is None else change))
-        needed = in_order([new for _, new in changed] + sums)
-        self.increments = changed != pairs and all(value.op != "param" for value in needed)
-        return changed if self.increments else pairs
+    def _rewritten(self, variant: Variant, alone: bool) -> tuple[list[Pair], dict[str, Value]]:
+        trace = self.trace
+        may_add = not alone and trace.dtype == trace.working_dtype
+        descent = find_descent(trace, variant.host_numbers) if may_add else None
+        pairs, sums = unconditional(trace, None if descent is None else descent.direction)
+        if descent is not None:
+            self.increments, self.rate = True, descent.rate
+        elif may_add and (changes := as_increments(pairs, [*sums.values()])):
+            self.increments, pairs = True, changes
+        roots = iter(simplified([x for pair in pairs for x in pair] + [*sums.values()]))
+        pairs = [(next(roots), next(roots)) for _ in pairs]
+        pairs, shares = unshared(pairs, [*roots])
+        return pairs, dict(zip(sums, shares, strict=True))
 
-    def _compile(
-        self, order: list[Value], stores: list[tuple[Value, Value]], results: list[Value]
-    ) -> None:
+    def _compile(self, order: list[Value], stores: list[Pair], results: list[Value]) -> None:
         steps = [value for value in order if value.args]
         last_use = {arg: at for at, value in enumerate(steps) for arg in operands(value)}
         last_use |= dict.fromkeys(results, len(steps))
         for value in order:
             if not value.args:
                 self._add_input(value, needed=value in last_use)
-        homes = {new: old for old, new in stores if self._lies_in_place(old)}
+        # Slabs are run after the scalars, and must still find the old ones.
+        kept = {old for old, _ in stores if self._oversized and old.size == 1}
+        homes = {new: old for old, new in stores if self._lies_in_place(old) and old not in kept}
         # The values on the way from a stored tensor to its successor may use its memory.
         heirs: dict[Value, Value] = {}
         for link, old in homes.items():
@@ -150,23 +140,26 @@ class Program:
 
     def _lies_in_place(self, value: Value) -> bool:
         """Whether a parameter or state can be computed on without a copy."""
-        if value.op == "state":
-            return self.trace.states[value.detail].dtype == self.trace.wide
-        return self._in_place and self.trace.dtype == self.trace.wide
+        if value.op is Op.STATE:
+            return self.trace.states[value.detail].dtype == self.trace.working_dtype
+        return self.in_place and self.trace.dtype == self.trace.working_dtype
 
     def _add_input(self, value: Value, needed: bool) -> None:
         register = self._register[value] = self._new_register()
+        if value.op is Op.NUMBER:
+            self.numbers.append((value.detail, register))
+            return
         scratch = None
-        if value.op in ("param", "grad", "state"):
+        if value.op in (Op.PARAM, Op.GRAD, Op.STATE):
             if self._lies_in_place(value):
-                if value.op != "grad":
+                if value.op is not Op.GRAD:
                     self._memory[value] = register
             elif not needed:
                 return
             elif value.shape == self.trace.shape:
                 self._memory[value] = self._take_scratch()
                 scratch = self._scratch_of(value)
-        self.inputs.append(Input(value, register, scratch))
+        self.inputs.append(Transfer(value, register, scratch))
 
     def _emit(self, value: Value, out: int | None) -> None:
         args = tuple(
@@ -174,7 +167,7 @@ class Program:
             for arg in value.args
         )
         function = POINTWISE.get(value.op) or allocating(value)
-        if value.op == "round":
+        if value.op is Op.ROUND:
             function = partial(function, dtype=value.detail)
         if out is not None:
             self._memory[value] = out
@@ -186,7 +179,7 @@ class Program:
         self.registers.append(
             constant
             if constant is None
-            else torch.full((), constant, dtype=self.trace.wide, device=self._device)
+            else torch.full((), constant, dtype=self.trace.working_dtype, device=self._device)
         )
         return len(self.registers) - 1
 

@@ -1,45 +1,17 @@
-"""Rewrites of a rule's graph that save the torch driver passes over memory."""
+"""Rewrites of a rule's graph that save passes over memory, and make it safe to run in place."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
-from stepfuse._language.values import Value, pointwise
+from stepfuse._language.operations import Op
+from stepfuse._language.values import Value, in_order, operands
 
-
-def operands(value: Value) -> list[Value]:
-    return [arg for arg in value.args if isinstance(arg, Value)]
-
-
-def in_order(roots: Iterable[Value]) -> list[Value]:
-    """Everything that ``roots`` need, each value after its operands."""
-    seen: dict[Value, None] = {}
-
-    def visit(value: Value) -> None:
-        if value not in seen:
-            # The first operand comes last, as it is the one that gets overwritten.
-            for operand in reversed(operands(value)):
-                visit(operand)
-            seen[value] = None
-
-    for root in roots:
-        visit(root)
-    return list(seen)
-
-
-def increment(new: Value, old: Value) -> Value | None:
-    """``new - old``, if ``new`` is written as ``old`` plus and minus some terms."""
-    if new.op not in ("add", "sub"):
-        return None
-    head, term = new.args
-    if head is old and isinstance(term, Value):
-        return term if new.op == "add" else term * -1.0
-    rest = increment(head, old) if isinstance(head, Value) else None
-    return None if rest is None else pointwise(new.op, rest, term)
+#: The parameter or a state, and what replaces it.
+Pair: TypeAlias = tuple[Value, Value]
 
 
 def simplified(roots: list[Value]) -> list[Value]:
@@ -61,12 +33,29 @@ def simplified(roots: list[Value]) -> list[Value]:
         args = tuple(fused(arg) if isinstance(arg, Value) else arg for arg in value.args)
         # A product that something else needs is computed anyway.
         if (term := _product_added(value)) is not None and uses[term] == 0:
-            return Value(f"{value.op}_product", (args[0], *fused(term).args), value.shape)
+            op = Op.ADD_PRODUCT if value.op is Op.ADD else Op.SUB_PRODUCT
+            return Value(op, (args[0], *fused(term).args), value.shape)
         return replace(value, args=args)
 
     return [fused(root) for root in roots]
 
 
+def unshared(pairs: list[Pair], sums: list[Value]) -> tuple[list[Pair], list[Value]]:
+    """Give each result memory of its own, in the shape that it will be stored in.
+
+    Storing overwrites the inputs, and stochastic rounding overwrites the results.
+    """
+    taken, stores = set(sums), []
+    for old, new in pairs:
+        if new.shape != old.shape or all(x.args or x.op is Op.NUMBER for x in in_order([new])):
+            new = Value(Op.COPY, (new, old), old.shape)  # numbers alone lack the batch's axis
+        elif not new.args or new in taken:
+            new = Value(Op.COPY, (new, new), old.shape)
+        taken.add(new)
+        stores.append((old, new))
+    return stores, [Value(Op.COPY, (x, x), x.shape) if x.op is Op.STATE else x for x in sums]
+
+
 def _product_added(value: Value) -> Value | None:
-    term = value.args[1] if value.op in ("add", "sub") else None
-    return term if isinstance(term, Value) and term.op == "mul" else None
+    term = value.args[1] if value.op in (Op.ADD, Op.SUB) else None
+    return term if isinstance(term, Value) and term.op is Op.MUL else None

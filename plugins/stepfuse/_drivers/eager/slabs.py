@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._language.values import Value
+from stepfuse._language.operations import Op
+from stepfuse._language.values import Value, operands
 
 from .primitives import POINTWISE, Instruction, execute
-from .rewriting import operands
 
 
 class Slabs(NamedTuple):
@@ -28,15 +28,15 @@ class Slabs(NamedTuple):
         slabs, late = cls([], [], [], []), set()
         for value, instruction in zip(values, instructions, strict=True):
             waits = any(operand in late for operand in operands(value))
-            if value.op == "rough_sum" or (value.op in POINTWISE and value.size == 1):
+            if value.op is Op.ROUGH_SUM or (value.op in POINTWISE and value.size == 1):
                 (slabs.after if waits else slabs.before).append(instruction)
-            elif waits or (value.op not in POINTWISE and value.op != "sum"):
+            elif waits or (value.op not in POINTWISE and value.op is not Op.SUM):
                 return None
             else:
                 slabs.each.append(instruction)
-            if value.op == "sum":
+            if value.op is Op.SUM:
                 slabs.sums.append(instruction.result)
-            if waits or value.op == "sum":
+            if waits or value.op is Op.SUM:
                 late.add(value)
         return slabs
 

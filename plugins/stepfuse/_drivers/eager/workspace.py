@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from stepfuse._devices import Stack
-from stepfuse._language.stacked import chunk_elements
+from stepfuse._devices import chunk_elements
 from stepfuse._language.values import Shape
+from stepfuse._state.storage import Stack
 
 
 class Workspace:

@@ -11,51 +11,12 @@ from torch import Tensor
 from stepfuse._devices import send
 from stepfuse._language.scalars import Formulas, Recording
 
-from .code import Code
-from .triton import runtime
-
-_FORMS = {
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "pow": "tl.exp({1} * tl.log({0}))",
-    "sqrt": "tl.sqrt({})",
-    "atan": "atan({}, 12)",
-    "max": "tl.where(({1} > {0}) | ({0} != {0}), {1}, {0})",
-    "min": "tl.where(({1} < {0}) | ({1} != {1}), {1}, {0})",
-    "gt": "{} > {}",
-    "ge": "{} >= {}",
-    "eq": "{} == {}",
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "where": "tl.where({}, {}, {})",
-}
+from .builder import Builder
+from .ir import Kernel, KernelOp, Write, apply, argument, load
+from .target import Executable, Target
 
 
-@cache
-def write_kernel(formulas: Formulas) -> str | None:
-    """Its memory holds the results, the host inputs, and the addresses of the device inputs.
-
-    None if the host knows every result.
-    """
-    if all(at < formulas.hosts for at in formulas.results):
-        return None
-    code, first = Code(), len(formulas.results)
-    loads = [f"tl.load(memory + {first + at})" for at in range(formulas.hosts + formulas.devices)]
-    values = loads[: formulas.hosts] + [
-        f"tl.load({x}.to(tl.int64, bitcast=True).to(tl.pointer_type(tl.float64)))"
-        for x in loads[formulas.hosts :]
-    ]
-    for op, args in formulas.steps:
-        values.append(code.let(_FORMS[op].format(*(code.let(values[at]) for at in args))))
-    for place, at in enumerate(formulas.results):
-        if at >= formulas.hosts:
-            code.do(f"tl.store(memory + {place}, {values[at]})")
-    return code.function("bookkeeping(memory)")
-
-
-def evaluate(recording: Recording, device: torch.device) -> Tensor:
+def evaluate(target: Target, recording: Recording, device: torch.device) -> Tensor:
     """The results, as a vector of doubles."""
     formulas, on_host, on_device = recording
     known = [on_host[at] if at < formulas.hosts else 0.0 for at in formulas.results]
@@ -63,6 +24,23 @@ def evaluate(recording: Recording, device: torch.device) -> Tensor:
     words = array("d", known + on_host)
     words.frombytes(array("q", [x.data_ptr() for x in inputs]).tobytes())
     memory = send(torch.frombuffer(words, dtype=torch.float64), device)
-    if source := write_kernel(formulas):
-        runtime.launch(source, 1, runtime.Threads(1), memory)
+    if any(at >= formulas.hosts for at in formulas.results):
+        _built(target, formulas).launch(1, memory)
     return memory[: len(known)]
+
+
+@cache
+def _built(target: Target, formulas: Formulas) -> Executable:
+    """Its memory holds the results, the host inputs, and the addresses of the device inputs."""
+    code, memory, first = Builder(), argument("memory"), len(formulas.results)
+    words = [load(memory + (first + at)) for at in range(formulas.hosts + formulas.devices)]
+    values = words[: formulas.hosts] + [
+        load(apply(KernelOp.POINTER, apply(KernelOp.BITS, word), detail=torch.float64))
+        for word in words[formulas.hosts :]
+    ]
+    for op, args in formulas.steps:
+        values.append(code.let(apply(op, *(code.let(values[at]) for at in args))))
+    for place, at in enumerate(formulas.results):
+        if at >= formulas.hosts:
+            code.do(Write(memory + place, values[at]))
+    return target.build(Kernel("bookkeeping", ("memory",), code.body()))

@@ -1,171 +1,107 @@
-"""Launches kernels on many tensors at once, through tables of their addresses."""
+"""The driver for kernels: decides where they can be used, and says why not where they cannot."""
 
 from __future__ import annotations
 
-import math
-from array import array
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+import logging
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
-from stepfuse._devices import send
+from stepfuse._drivers.protocol import Batch
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task
-from stepfuse._language import randomness, scalars
-from stepfuse._language.stacked import chunk_elements
-from stepfuse._state.blocks import Block
+from stepfuse._drivers.tasks import Task
+from stepfuse._errors import OptionError
+from stepfuse._language.scalars import Recording
 
-from . import bookkeeping
-from .plan import Plan
-from .table import FRESH
-from .triton import runtime
+from . import bookkeeping, trial
+from .launcher import Job, Launcher
+from .plan import Plan, plan_for
+from .target import Target
 
-
-class Job(NamedTuple):
-    """Tasks of one variant, in one block."""
-
-    plan: Plan
-    block: Block
-    tasks: list[Task]
+logger = logging.getLogger("stepfuse")
 
 
-class _Operands(NamedTuple):
-    """A job with the weights and gradients to run it on, and their addresses."""
-
-    job: Job
-    params: list[Tensor]
-    grads: list[Tensor]
-    param_addresses: list[int]
-    grad_addresses: list[int]
-
-    @classmethod
-    def of(cls, job: Job, copied: bool = False) -> _Operands:
-        params, grads = [task.slot.param for task in job.tasks], [task.grad for task in job.tasks]
-        if copied:
-            params, grads = _dense_copies(params), _dense_copies(grads)
-        return cls(
-            job, params, grads, [*map(Tensor.data_ptr, params)], [*map(Tensor.data_ptr, grads)]
-        )
-
-    def fit(self) -> bool:
-        """Whether the kernels can use the tensors where they lie."""
-        addresses = self.param_addresses + self.grad_addresses
-        aligned = not self.job.plan.tiling.vectorised or math.gcd(*addresses) % 16 == 0
-        return aligned and all(map(Tensor.is_contiguous, self.params + self.grads))
+def auto_obstacle(target: Target, device: torch.device) -> str | None:
+    """Why ``backend="auto"`` leaves ``device`` to torch, if it does."""
+    if device.type != target.device_type:
+        return f"the kernels need a CUDA GPU, and the weights are on {device}"
+    return trial.device_fault(target, device)
 
 
-class _Layout:
-    """What stays the same for a launch from step to step."""
+class KernelDriver:
+    """Kernels that are not ``required`` are tried first, and left to torch if they fail."""
 
-    def __init__(self, jobs: list[Job]) -> None:
-        rows, counts = [], []
-        self.regions = self.scratch = 0
-        for plan, block, tasks in jobs:
-            stacks = [block.stacks[key] for key in plan.trace.states]
-            places = [(stack.data_ptr(), stack.nbytes // len(block)) for stack in stacks]
-            for task in tasks:
-                row = [0] * len(FRESH) + [task.slot.index, self.regions, *plan.tiling.lengths]
-                row += [self.scratch + offset for offset in plan.total_offsets]
-                rows.append(row + [start + task.slot.row * size for start, size in places])
-                counts.append(plan.regions)
-                self.regions += plan.regions
-                self.scratch += plan.scratch
-        self.table = torch.tensor(rows, dtype=torch.int64, device="cpu")
-        owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
-        self.owners = send(owners, jobs[0].block.device)  # the row of each region
+    def __init__(self, target: Target, required: bool) -> None:
+        self._target, self._required = target, required
+        self._launcher = Launcher(target)
+        self._said: set[str] = set()
+        #: For each kind of task seen so far. None stands for one that is left to torch.
+        self.plans: dict[Hashable, Plan | None] = {}
+        #: Those on which kernels are in use.
+        self.devices: set[torch.device] = set()
 
+    def accepts(self, batch: Batch) -> bool:
+        if batch[0].slot.sharded:
+            self._say("sharded tensors have no kernels", logging.INFO)
+            return False
+        return self._plan(batch[0]) is not None
 
-class TritonDriver:
-    def __init__(self) -> None:
-        self._layouts: dict[Hashable, _Layout] = {}
-        self._last_layouts: dict[Hashable, _Layout] = {}
-        self._numbers: dict[torch.device, dict[Coefficients, Tensor]] = defaultdict(dict)
-
-    def run(self, jobs: Iterable[Job], sums: Sums) -> None:
-        launches: dict[Hashable, list[_Operands]] = defaultdict(list)
-        misfits: dict[Hashable, list[Job]] = defaultdict(list)
-        for job in jobs:
-            key, operands = (job.plan.source, job.block.device), _Operands.of(job)
-            if operands.fit():
-                launches[key].append(operands)
-            else:  # kernels of their own would sum in another order, and so give other bits
-                misfits[key].append(job)
-        for alike in launches.values():
-            self._launch(alike, sums)
-            for operands in alike:
-                # Autograd must still notice a weight that changed after it was saved for backward.
-                torch.autograd.graph.increment_version(operands.params)
-        for waiting in misfits.values():
-            while waiting:
-                self._launch_on_copies(waiting, sums)
+    def run(self, batches: list[Batch], sums: Sums) -> None:
+        jobs = []
+        for batch in batches:
+            plan, block = self._plan(batch[0]), batch[0].block
+            assert plan is not None
+            block.provide(plan.trace)
+            jobs.append(Job(plan, block, batch))
+        self._launcher.run(jobs, sums)
 
     def end_step(self) -> None:
-        self._last_layouts, self._layouts = self._layouts, {}
-        self._numbers.clear()
+        self._launcher.end_step()
 
-    def _launch_on_copies(self, waiting: list[Job], sums: Sums) -> None:
-        """Take about a chunk of elements from ``waiting``."""
-        some, room = [], chunk_elements(waiting[0].block.device)
-        while waiting and room > 0:
-            some.append(_Operands.of(waiting.pop(), copied=True))
-            room -= sum(map(Tensor.numel, some[-1].params))
-        self._launch(some, sums)
-        for operands in some:
-            torch._foreach_copy_([task.slot.param for task in operands.job.tasks], operands.params)
+    def evaluate(self, recording: Recording, device: torch.device) -> Tensor:
+        return bookkeeping.evaluate(self._target, recording, device)
 
-    def _launch(self, alike: list[_Operands], sums: Sums) -> None:
-        jobs = [operands.job for operands in alike]
-        plan, device, layout = jobs[0].plan, jobs[0].block.device, self._layout(jobs)
-        tasks = [task for job in jobs for task in job.tasks]
-        coefficients = [task.coefficients for task in tasks]
-        addresses = {each: self._placed(each, device).data_ptr() for each in set(coefficients)}
-        fresh = array("q")
-        for column in ("param_addresses", "grad_addresses"):
-            for operands in alike:
-                fresh.fromlist(getattr(operands, column))
-        fresh.fromlist([*map(addresses.__getitem__, coefficients)])
-        fresh.fromlist(_noise_keys(tasks) if plan.dithers else [0] * len(tasks))
-        layout.table[:, : len(FRESH)] = (
-            torch.frombuffer(fresh, dtype=torch.int64).view(len(FRESH), -1).T
-        )
-        table = send(layout.table, device)
-        scratch = torch.empty(max(layout.scratch, 1), dtype=torch.float32, device=device)
-        arguments = (table, layout.owners, scratch, sums.ledger(device))
-        for stage in plan.stages:
-            programs = layout.regions if stage.sweeps else len(tasks)
-            runtime.launch(stage.source, programs, stage.threads, *arguments)
+    def check(self, device: torch.device, may_move: bool = False) -> None:
+        """Raise if kernels are required on ``device``, and cannot run there.
 
-    def _layout(self, jobs: list[Job]) -> _Layout:
-        key = tuple(
-            (
-                plan,
-                *(block.stacks[name].data_ptr() for name in plan.trace.states),
-                *[task.slot.row for task in tasks],
-                *[task.slot.index for task in tasks],
+        ``may_move``: hosts build the optimizer before they move the weights to the GPU.
+        """
+        reason = self._target.obstacle(device) if self._required else None
+        if reason and may_move and torch.cuda.is_available():
+            reason = self._target.obstacle(torch.device("cuda"))
+        if reason:
+            name = self._target.name
+            raise OptionError(
+                f"backend={name!r} cannot run: {reason}. With backend='auto', torch takes over "
+                f"wherever {name.title()} cannot."
             )
-            for plan, block, tasks in jobs
-        )
-        layout = self._layouts[key] = self._last_layouts.get(key) or _Layout(jobs)
-        return layout
 
-    def _placed(self, coefficients: Coefficients, device: torch.device) -> Tensor:
-        placed = self._numbers[device]
-        if coefficients not in placed:
-            recording = scalars.record([*map(scalars.scalar, coefficients.numbers.values())])
-            placed[coefficients] = bookkeeping.evaluate(recording, device)
-        return placed[coefficients]
+    def _plan(self, task: Task) -> Plan | None:
+        block = task.block
+        key = (task.variant, block.shape, block.dtype, task.grad.dtype, block.device)
+        if key not in self.plans:
+            self.plans[key] = self._choose(task, block.device)
+        return self.plans[key]
 
+    def _choose(self, task: Task, device: torch.device) -> Plan | None:
+        self.check(device)
+        if not self._required and (reason := auto_obstacle(self._target, device)):
+            expected = device.type == self._target.device_type
+            self._say(reason, logging.WARNING if expected else logging.INFO)
+            return None
+        plan = plan_for(self._target, task, task.block.shape)
+        if plan is None:
+            self._say("matrix products and float64 have no kernels", logging.INFO)
+        elif not self._required and (reason := trial.plan_fault(self._target, plan, task)):
+            self._say(reason, logging.WARNING)
+            return None
+        else:
+            self.devices.add(device)
+        return plan
 
-def _dense_copies(tensors: list[Tensor]) -> list[Tensor]:
-    copies = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in tensors]
-    torch._foreach_copy_(copies, tensors)
-    return copies
-
-
-def _noise_keys(tasks: list[Task]) -> list[int]:
-    moments = [(task.variant.seed, task.state["step"]) for task in tasks]
-    keys = {moment: randomness.key(*moment) >> 32 for moment in set(moments)}
-    return [keys[moment] for moment in moments]
+    def _say(self, reason: str, level: int) -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            name = self._target.name.title()
+            logger.log(level, "stepfuse uses torch instead of %s: %s.", name, reason)

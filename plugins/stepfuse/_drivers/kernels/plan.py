@@ -2,40 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 
-from stepfuse._drivers.eager.driver import trace_rule
+from stepfuse._drivers import sums
 from stepfuse._drivers.tasks import Task
-from stepfuse._language.domains import has_matrix_algebra
+from stepfuse._language.domains import needs_whole_tensors
 from stepfuse._language.values import Shape
+from stepfuse._state.storage import encoding_of
 
 from .schedule import Schedule
-from .stages import write_stages
-from .table import ELEMENT_TYPES, Setting
+from .stages import lower
+from .table import Setting
+from .target import Target
+
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 
 class Plan:
-    def __init__(self, schedule: Schedule, setting: Setting) -> None:
-        tiling = schedule.tiling
-        self.trace, self.schedule, self.tiling = schedule.trace, schedule, tiling
-        self.stages = write_stages(schedule, setting)
-        #: Plans with the same source share their launches.
-        self.source = "\n".join(stage.source for stage in self.stages)
-        self.dithers = setting.stochastic and self.trace.dtype == torch.bfloat16
+    def __init__(self, target: Target, schedule: Schedule, setting: Setting) -> None:
+        trace, tiling = schedule.trace, schedule.tiling
+        self.trace, self.schedule, self.tiling = trace, schedule, tiling
+        self.stages = lower(schedule, setting)
+        #: One for each stage. Plans with the same ones share their launches.
+        self.executables = tuple(target.build(stage.kernel) for stage in self.stages)
+        encodings = (encoding_of(trace, x.old, setting.stochastic_rounding) for x in trace.stores)
+        self.dithers = any(encoding.dithered for encoding in encodings)
         self.regions = tiling.regions(tiling.tiled)
         sizes = [schedule.parts(x) * tiling.size(schedule.domains[x]) for x in schedule.totals]
         *self.total_offsets, self.scratch = accumulate(sizes, initial=0)
 
 
-def plan_for(task: Task, shape: Shape, sums: Sequence[str]) -> Plan | None:
+def plan_for(target: Target, task: Task, shape: Shape) -> Plan | None:
     """The plan for a task like this one on ``shape``, unless its rule is left to torch."""
-    trace = trace_rule(task, shape, task.slot.param.dtype)
+    rule = task.variant.rule
+    trace = rule.trace(shape, task.slot.param.dtype)
     dtypes = {trace.dtype, task.grad.dtype, *(spec.dtype for spec in trace.states.values())}
-    if has_matrix_algebra(trace) or not dtypes <= ELEMENT_TYPES.keys():
+    if needs_whole_tensors(trace) or not dtypes <= _DTYPES:
         return None
-    numbers = tuple(task.coefficients.numbers)
-    setting = Setting(task.grad.dtype, task.variant.stochastic, numbers, tuple(sums))
-    return Plan(Schedule(trace), setting)
+    stochastic = task.variant.stochastic_rounding
+    setting = Setting(task.grad.dtype, stochastic, rule.numbers, sums.columns(rule.sums))
+    return Plan(target, Schedule(trace), setting)

@@ -1,14 +1,14 @@
 """A rule's passes over a tiled tensor.
 
-Each pass is a *sweep*, with a program for each region, and then a *settle*, with a program for
+Each pass is a *sweep*, with a program for each region, and then a *combine*, with a program for
 each tensor, which adds up the regions' partial sums in a fixed order.
 """
 
 from __future__ import annotations
 
-from stepfuse._drivers.passes import Passes, source_of
+from stepfuse._drivers.passes import Passes
 from stepfuse._language.trace import Trace
-from stepfuse._language.values import Value
+from stepfuse._language.values import Value, in_order, source_of
 
 from .tiling import tile
 
@@ -22,3 +22,9 @@ class Schedule(Passes):
         """The number of partial sums behind each element of a total."""
         divided = self.is_divided(source_of(total))
         return self.tiling.regions(self.reduced_axes(total)) if divided else 1
+
+    def _is_total(self, reduction: Value) -> bool:
+        # Shared state is stored a domain at a time, so a reduction of it cannot wait until then.
+        needed = in_order(x for store in self.shared_stores for x in store if x is not None)
+        shared = not self.is_divided(source_of(reduction))
+        return (shared and reduction in needed) or super()._is_total(reduction)

@@ -3,51 +3,51 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse._drivers.eager.driver import TorchDriver
+from stepfuse._drivers.eager.driver import EagerDriver
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Slot, Task
+from stepfuse._drivers.tasks import Coefficients, Task
 from stepfuse._language import scalars
 from stepfuse._language.values import Shape
-from stepfuse._state.blocks import Block
+from stepfuse._state.blocks import Block, Slot
 
 from . import bookkeeping
-from .driver import Job, TritonDriver
+from .launcher import Job, Launcher
 from .plan import Plan, plan_for
+from .target import Target
 from .tiling import VECTOR
-from .triton import runtime
 
 _LONG = 264  # a matrix with sides this long has several regions each way
-_verdicts: dict[tuple[str, torch.device], str | None] = {}
+_verdicts: dict[Hashable, str | None] = {}
 
 
 @cache
-def device_fault(device: torch.device) -> str | None:
+def device_fault(target: Target, device: torch.device) -> str | None:
     """Why no kernel can be trusted on ``device``, if so. Triton may lack a C compiler, say."""
     x = scalars.scalar(torch.full((), 0.7, dtype=torch.float64, device="cpu"))
     formula = scalars.where(x > 0.5, (3 / x).atan() ** x, 0.0).at_least(0.1).at_most(9.0).sqrt()
     recording = scalars.record([formula])
 
     def agrees() -> bool:
-        got = float(bookkeeping.evaluate(recording, device))
+        got = float(bookkeeping.evaluate(target, recording, device))
         return math.isclose(got, float(formula), rel_tol=1e-9)
 
-    return runtime.obstacle(device) or _fault(agrees)
+    return target.obstacle(device) or _fault(agrees)
 
 
-def plan_fault(plan: Plan, task: Task, sums: Sequence[str]) -> str | None:
+def plan_fault(target: Target, plan: Plan, task: Task) -> str | None:
     """Why the plan's kernels cannot be trusted, if so."""
-    key = (plan.source, task.slot.param.device)
+    key = (plan.executables, task.slot.param.device)
     if key not in _verdicts:
-        small = plan_for(task, _shrunk(plan.trace.true_shape), sums)
-        tried = small if small is not None and small.source == plan.source else plan
-        _verdicts[key] = _fault(lambda: _agrees(tried, task, sums))
+        small = plan_for(target, task, _shrunk(plan.trace.true_shape))
+        tried = small if small is not None and small.executables == plan.executables else plan
+        _verdicts[key] = _fault(lambda: _agrees(target, tried, task))
     return _verdicts[key]
 
 
@@ -65,8 +65,8 @@ def _shrunk(shape: Shape) -> Shape:
     return tuple(_LONG + VECTOR * long.index(n) + n % VECTOR if n in long else n for n in shape)
 
 
-def _agrees(plan: Plan, like: Task, names: Sequence[str]) -> bool:
-    pairs = zip(*(_outcome(plan, like, names, kernels) for kernels in (True, False)), strict=True)
+def _agrees(target: Target, plan: Plan, like: Task) -> bool:
+    pairs = zip(_outcome(plan, like, target), _outcome(plan, like, None), strict=True)
     for got, want in pairs:
         # The paths round stochastically with different noise, and sums may be rounded to bfloat16.
         tolerance = 1e-4 if want.dtype == torch.float32 else 1e-2
@@ -75,7 +75,7 @@ def _agrees(plan: Plan, like: Task, names: Sequence[str]) -> bool:
     return True
 
 
-def _outcome(plan: Plan, like: Task, names: Sequence[str], kernels: bool) -> list[Tensor]:
+def _outcome(plan: Plan, like: Task, target: Target | None) -> list[Tensor]:
     """The weights, state and sums after one update, in which every term is of the order of 1."""
     trace, device = plan.trace, like.slot.param.device
     generator = torch.Generator().manual_seed(0)
@@ -92,16 +92,16 @@ def _outcome(plan: Plan, like: Task, names: Sequence[str], kernels: bool) -> lis
         slot = Slot(draw(trace.true_shape, -0.5, 0.1, trace.dtype), index, 0, empty=False)
         grad = draw(trace.true_shape, -0.5, 2, like.grad.dtype)
         tasks.append(Task(slot, grad, state, like.variant, coefficients))
-    if like.variant.guard:
+    if like.variant.rule.guard:
         tasks[0].grad.view(-1)[-1] = math.nan
 
-    block, sums = Block(tasks), Sums(names)
+    block, sums = Block(tasks), Sums(like.variant.rule.sums)
     sums.rows = len(tasks)
     block.provide(trace)
-    if kernels:
-        TritonDriver().run([Job(plan, block, tasks)], sums)
+    if target is not None:
+        Launcher(target).run([Job(plan, block, tasks)], sums)
     else:
-        TorchDriver().run(block, tasks, sums, None)
+        EagerDriver().run([tasks], sums)
     totals = [x for (x,) in sums.by_group([len(tasks)], device, None).values()]
     results = [task.slot.param for task in tasks] + [*block.stacks.values()]
     return results + scalars.evaluate(scalars.record(totals), device)

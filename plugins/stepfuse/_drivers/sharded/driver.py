@@ -14,48 +14,46 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfuse._drivers.eager.batch import is_dithered, numbers_of, round_stochastically
-from stepfuse._drivers.eager.driver import chunks, trace_rule
-from stepfuse._drivers.passes import Passes, source_of
+from stepfuse._devices import chunks
+from stepfuse._drivers.passes import Passes
+from stepfuse._drivers.protocol import Batch
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Task
-from stepfuse._language.domains import domains, state_domain
-from stepfuse._language.trace import StateSpec, Store
-from stepfuse._language.values import Value
-from stepfuse._state.shards import (
-    Shard,
-    by_row_shape,
-    is_sharded,
-    local,
-    own_rows,
-    shard_of,
-    sharded_like,
-)
+from stepfuse._drivers.tasks import Task, numbers_of, step_keys
+from stepfuse._language import randomness
+from stepfuse._language.domains import domains
+from stepfuse._language.operations import Op
+from stepfuse._language.trace import SKIPPED, Store
+from stepfuse._language.values import Value, source_of
+from stepfuse._state import storage
+from stepfuse._state.shards import Shard, own_rows, provide_state, shard_of
+from stepfuse._torch import local
 
 from .evaluation import Evaluation
 
 
-class ShardDriver:
+class ShardedDriver:
     def __init__(self) -> None:
         self._passes: dict[Hashable, Passes] = {}
 
-    def run(self, tasks: list[Task], sums: Sums) -> None:
-        alike: dict[Hashable, list[Task]] = defaultdict(list)
-        for task in sorted(tasks, key=lambda task: task.slot.index):
-            param: Any = task.slot.param
-            alike[task.variant, param.shape, param.dtype, param.device, shard_of(param)].append(
-                task
-            )
-        families = [_Family(self._plan(key, same[0]), same) for key, same in alike.items()]
+    def accepts(self, batch: Batch) -> bool:
+        return batch[0].slot.sharded
+
+    def run(self, batches: list[Batch], sums: Sums) -> None:
+        families = [_Family(self._plan(batch[0]), batch) for batch in batches]
         _add_over_ranks([item for family in families for item in family.to_gather()])
         for level in range(max(family.passes.last for family in families) + 1):
             _add_over_ranks([item for family in families for item in family.make_pass(level)])
         for family in families:
             family.finish(sums)
 
-    def _plan(self, key: Hashable, task: Task) -> Passes:
+    def end_step(self) -> None:
+        """Nothing is kept but plans."""
+
+    def _plan(self, task: Task) -> Passes:
+        shape, dtype = tuple(task.slot.param.shape), task.slot.param.dtype
+        key = (task.variant, shape, dtype)
         if key not in self._passes:
-            trace = trace_rule(task, tuple(task.slot.param.shape), task.slot.param.dtype)
+            trace = task.variant.rule.trace(shape, dtype)
             self._passes[key] = Passes(trace, domains(trace), frozenset({0}))
         return self._passes[key]
 
@@ -89,7 +87,7 @@ class _Family:
         if not self._copied:
             return []
         shape = (2, len(self._tasks), *self._trace.shape)
-        both = self._params[0].new_zeros(shape, dtype=self._trace.wide)
+        both = self._params[0].new_zeros(shape, dtype=self._trace.working_dtype)
         if self._own.stop > self._own.start:
             both[0], both[1] = torch.stack(self._params), torch.stack(self._grads)
         self._params, self._grads, self._shard = [*both[0]], [*both[1]], Shard(0, 1, None)
@@ -98,7 +96,8 @@ class _Family:
     def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
         """Returns this rank's partial sums, which must be added over the ranks in place."""
         if level == 0:
-            self._provide_state()
+            for task, rows in zip(self._tasks, self._params, strict=True):
+                provide_state(self._trace, task.state, task.slot.param, rows, self._shard)
         totals = self.passes.totals_of(level)
         stores = self.passes.divided_stores if level == self.passes.last else []
         parts: dict[Value, list[Tensor]] = defaultdict(list)
@@ -117,7 +116,7 @@ class _Family:
             tasks, shares = self._tasks[some], {}
             for name, share in self._trace.sums.items():
                 x = known[share]
-                if healthy is not None and name != "nonfinite":
+                if healthy is not None and name != SKIPPED:
                     x = torch.where(known[healthy] > 0, x, 0)
                 shares[name] = x.flatten().expand(len(tasks))
             sums.record([task.slot.index for task in tasks], shares)
@@ -135,63 +134,40 @@ class _Family:
             yield some, Evaluation(self.passes, self._shard, load, totals)
 
     def _tensors(self, leaf: Value, some: slice) -> list[Tensor]:
-        if leaf.op == "state":
+        if leaf.op is Op.STATE:
             return [local(task.state[leaf.detail]) for task in self._tasks[some]]
-        return (self._params if leaf.op == "param" else self._grads)[some]
+        return (self._params if leaf.op is Op.PARAM else self._grads)[some]
 
     def _load(self, some: slice, numbers: dict[str, Tensor], leaf: Value) -> Tensor:
-        if leaf.op == "number":
+        if leaf.op is Op.NUMBER:
             return numbers[leaf.detail]
-        return torch.stack(self._tensors(leaf, some)).to(self._trace.wide)
+        return storage.load(self._tensors(leaf, some), self._trace.working_dtype)
 
     def _needs(self, stores: list[Store]) -> list[Value]:
-        needs = [x for store in stores for x in (store.old, store.new, store.when)]
+        needs = [x for store in stores for x in store]
         return [x for x in (*needs, self._trace.healthy) if x is not None]
 
     def _store(self, stores: list[Store], known: dict[Value, Tensor], some: slice) -> None:
         tasks, results = self._tasks[some], {}
         for store in stores:
             old, new = known[store.old], known[store.new]
-            when = self._trace.healthy if store.when is None else store.when
-            new = (
-                new.expand_as(old).clone()
-                if when is None
-                else torch.where(known[when] > 0, new, old)
-            )
-            results[store.old] = new.contiguous()
-        dithered = [x for old, x in results.items() if is_dithered(old, self._trace, tasks[0])]
-        if dithered and dithered[0].numel():
-            round_stochastically(dithered, torch.empty_like(dithered[0]), tasks, self._shard.start)
+            if store.when is None:
+                results[store.old] = new.expand_as(old).clone().contiguous()
+            else:
+                results[store.old] = torch.where(known[store.when] > 0, new, old).contiguous()
+        stochastic = tasks[0].variant.stochastic_rounding
+        dithered = [
+            result
+            for leaf, result in results.items()
+            if storage.encoding_of(self._trace, leaf, stochastic).dithered and result.numel()
+        ]
+        if dithered:
+            keys = [task.random_key() for task in tasks]
+            if self._shard.start:  # each rank's rows get noise of their own
+                keys = [randomness.key(key, self._shard.start) for key in keys]
+            storage.dither(dithered, torch.empty_like(dithered[0]), keys, step_keys(tasks))
         for leaf, result in results.items():
-            targets = self._tensors(leaf, some)
-            torch._foreach_copy_(targets, result.view(len(tasks), *targets[0].shape).unbind())
-
-    def _provide_state(self) -> None:
-        for key, spec in self._trace.states.items():
-            assert isinstance(key, str)  # lists are for matrix algebra
-            divided = 0 in state_domain(self._trace, spec).axes and self._trace.shape[0] > 1
-            for task, rows in zip(self._tasks, self._params, strict=True):
-                param, entry = task.slot.param, task.state.get(key)
-                if entry is None:
-                    entry = self._start(spec, rows, divided)
-                elif divided and not is_sharded(entry):  # as loaded from a whole checkpoint
-                    entry = own_rows(entry, param).clone()
-                elif entry.device == rows.device and entry.dtype == spec.dtype:
-                    continue
-                entry = local(entry).to(rows.device, spec.dtype)
-                task.state[key] = sharded_like(entry, param) if divided else entry
-
-    def _start(self, spec: StateSpec, rows: Tensor, divided: bool) -> Tensor:
-        shape = (
-            spec.saved_shape if spec.stride == 1 else by_row_shape(self._trace.shape, spec.stride)
-        )
-        shape = (len(rows), *shape[1:]) if divided else shape
-        if not callable(spec.start):
-            return rows.new_full(shape, spec.start, dtype=spec.dtype)
-        start = spec.start(rows[None])
-        if spec.stride > 1:
-            start = next(self._chunks())[1].sample(start, spec.stride)
-        return start.reshape(shape).clone()
+            storage.store(self._tensors(leaf, some), result)
 
 
 def _placed_like(grad: Any, param: Any) -> Tensor:

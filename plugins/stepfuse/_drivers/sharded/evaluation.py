@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,11 +9,11 @@ import torch
 from torch import Tensor
 
 from stepfuse._drivers.eager.primitives import POINTWISE
-from stepfuse._drivers.passes import Passes, inputs, source_of
+from stepfuse._drivers.passes import Passes, inputs
 from stepfuse._language import stacked
-from stepfuse._language.domains import AVERAGED, REDUCTIONS, SQUARED
-from stepfuse._language.values import Shape, Value
-from stepfuse._state.shards import Shard, by_row_shape, sample_places
+from stepfuse._language.operations import AVERAGED, REDUCTIONS, SQUARED, Op
+from stepfuse._language.values import Shape, Value, source_of
+from stepfuse._state.shards import Shard, by_row_shape, sample_by_row, sample_places
 
 
 class Evaluation:
@@ -55,19 +54,12 @@ class Evaluation:
     def partial_sum(self, reduction: Value, x: Tensor) -> Tensor:
         stride = self._passes.domains[source_of(reduction)].stride
         if stride > 1:
-            x = torch.where(self._places(stride, x.device)[1].view(x.shape[1:]), x, 0)
+            _, real = sample_places(self._passes.trace.shape, stride, *self._shard[:2], x.device)
+            x = torch.where(real.view(x.shape[1:]), x, 0)
         x = x * x if reduction.op in SQUARED else x
-        if reduction.op == "axis_mean":
+        if reduction.op is Op.AXIS_MEAN:
             return x.sum(reduction.detail + 1, keepdim=True)
         return stacked.total(x)
-
-    def sample(self, x: Tensor, stride: int) -> Tensor:
-        columns, real = self._places(stride, x.device)
-        rows = x.reshape(len(x), len(columns), math.prod(self._passes.trace.shape[1:]))
-        return torch.where(real, rows.gather(2, columns.expand(len(x), -1, -1)), 0)
-
-    def _places(self, stride: int, device: torch.device) -> tuple[Tensor, Tensor]:
-        return sample_places(self._passes.trace.shape, stride, *self._shard[:2], device)
 
     def _inputs(self, value: Value) -> list[Value]:
         return [] if value in self._totals else inputs(value)
@@ -75,16 +67,17 @@ class Evaluation:
     def _compute(self, value: Value, known: dict[Value, Tensor]) -> Tensor:
         if not value.args:
             x = self._load(value)
-            return x if value.op == "number" else x.reshape(len(x), *self.shape(value))
+            return x if value.op is Op.NUMBER else x.reshape(len(x), *self.shape(value))
         if value.op in REDUCTIONS:
             source, summed = source_of(value), value in self._totals
             x = self._totals[value] if summed else self.partial_sum(value, known[source])
             x = x / (source.size // value.size) if value.op in AVERAGED else x
             return x.sqrt() if value.op in SQUARED else x
         first = known[inputs(value)[0]]
-        if value.op == "screen":
+        if value.op is Op.ZERO_UNLESS:
             return first
-        if value.op == "every":
-            return self.sample(first, value.detail).view(len(first), *self.shape(value))
+        if value.op is Op.SAMPLE:
+            sample = sample_by_row(first, self._passes.trace.shape, value.detail, self._shard)
+            return sample.view(len(first), *self.shape(value))
         args = [known[x] if isinstance(x, Value) else first.new_full((), x) for x in value.args]
-        return POINTWISE[value.op](*args, *([value.detail] if value.op == "round" else []))
+        return POINTWISE[value.op](*args, *([value.detail] if value.op is Op.ROUND else []))

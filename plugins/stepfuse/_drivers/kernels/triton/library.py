@@ -1,4 +1,4 @@
-"""Device functions that the written kernels call. Importing this needs Triton.
+"""Device functions that the printed kernels call. Importing this needs Triton.
 
 bfloat16 travels as 16-bit integers, and atan is a series, because Triton's interpreter rounds
 the one wrongly and lacks the other.

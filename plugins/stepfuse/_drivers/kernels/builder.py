@@ -1,0 +1,55 @@
+"""Collects a kernel's body, with each expression computed once and outside any loop it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .ir import Assign, Expression, If, KernelOp, Loop, Statement, Term, apply, expression
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._bodies: list[list[Statement]] = [[]]  # the kernel's, then each open loop's
+        self._depths: dict[Expression, int] = {}
+        self._variables: dict[Expression, Expression] = {}
+
+    def let(self, term: Term) -> Expression:
+        """A variable with the value of ``term``."""
+        value = expression(term)
+        if value.op is KernelOp.VARIABLE:
+            return value
+        if value not in self._variables:
+            self._variables[value] = self._assign(value, self._depth(value))
+        return self._variables[value]
+
+    def accumulator(self, start: Expression) -> Expression:
+        """A variable that lives outside all open loops."""
+        return self._assign(start, 0)
+
+    def do(self, statement: Statement, when: Expression | None = None) -> None:
+        self._bodies[-1].append(statement if when is None else If(when, statement))
+
+    @contextmanager
+    def loop(self, start: Term, end: Expression) -> Iterator[Expression]:
+        counter = self._assign(expression(start), len(self._bodies) - 1)
+        self._depths[counter] += 1
+        self._bodies.append([])
+        yield counter
+        body = self._bodies.pop()
+        self.do(Loop(counter, end, tuple(body)))
+
+    def body(self) -> tuple[Statement, ...]:
+        return tuple(self._bodies[0])
+
+    def _depth(self, value: Expression) -> int:
+        """The number of loops around the innermost variable in ``value``."""
+        if value.op is KernelOp.VARIABLE:
+            return self._depths[value]
+        return max(map(self._depth, value.args), default=0)
+
+    def _assign(self, value: Expression, depth: int) -> Expression:
+        variable = apply(KernelOp.VARIABLE, detail=len(self._depths))
+        self._depths[variable] = depth
+        self._bodies[depth].append(Assign(variable, value))
+        return variable

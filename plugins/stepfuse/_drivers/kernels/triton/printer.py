@@ -1,0 +1,114 @@
+"""A kernel as Triton's source. Names without ``tl.`` are functions of `library`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from stepfuse._drivers.kernels import ir
+from stepfuse._drivers.kernels.ir import Expression, Kernel, KernelOp, Statement
+from stepfuse._language.operations import Op
+from stepfuse._language.scalars import ScalarOp
+
+FORMS: dict[KernelOp | Op | ScalarOp, str] = {
+    KernelOp.INTEGER: "{detail}",
+    KernelOp.REAL: "{detail!r}",
+    KernelOp.VARIABLE: "v{detail}",
+    KernelOp.ARGUMENT: "{detail}",
+    KernelOp.PROGRAM: "tl.program_id(0)",
+    KernelOp.LANES: "tl.arange(0, {detail})",
+    KernelOp.ZEROS: "tl.full({detail}, 0, tl.float32)",
+    **dict.fromkeys([KernelOp.ADD, Op.ADD, ScalarOp.ADD], "({} + {})"),
+    **dict.fromkeys([KernelOp.SUB, Op.SUB, ScalarOp.SUB], "({} - {})"),
+    **dict.fromkeys([KernelOp.MUL, Op.MUL, ScalarOp.MUL], "({} * {})"),
+    **dict.fromkeys([KernelOp.DIV, Op.DIV, ScalarOp.DIV], "({} / {})"),
+    **dict.fromkeys([KernelOp.GREATER, ScalarOp.GREATER], "({} > {})"),
+    **dict.fromkeys([KernelOp.AND, ScalarOp.AND], "({} & {})"),
+    **dict.fromkeys([KernelOp.SELECT, ScalarOp.WHERE], "tl.where({}, {}, {})"),
+    **dict.fromkeys([Op.SQRT, ScalarOp.SQRT], "tl.sqrt({})"),
+    KernelOp.FLOOR_DIV: "({} // {})",
+    KernelOp.MOD: "({} % {})",
+    KernelOp.LESS: "({} < {})",
+    KernelOp.LEAST: "tl.minimum({}, {})",
+    KernelOp.SUM: "tl.sum({})",
+    KernelOp.AXIS_SUM: "tl.sum({}, {detail}, keep_dims=True)",
+    KernelOp.BITS: "{}.to(tl.int64, bitcast=True)",
+    KernelOp.MULTIPLE_OF: "tl.multiple_of({}, {detail})",
+    KernelOp.LOAD: "tl.load({})",
+    KernelOp.MASKED_LOAD: "tl.load({}, {})",
+    KernelOp.NOISE: "noise({}, {})",
+    KernelOp.DITHER: "dithered_bfloat16({}, {})",
+    Op.ABS: "tl.abs({})",
+    Op.SIGN: "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, 0.0))",
+    Op.RSQRT: "tl.rsqrt({})",
+    Op.ATAN: "atan({}, 5)",
+    Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    Op.GREATER: "({} > {}).to(tl.float32)",
+    Op.LESS: "({} < {}).to(tl.float32)",
+    ScalarOp.POW: "tl.exp({1} * tl.log({0}))",
+    ScalarOp.ATAN: "atan({}, 12)",
+    ScalarOp.MAX: "tl.where(({1} > {0}) | ({0} != {0}), {1}, {0})",
+    ScalarOp.MIN: "tl.where(({1} < {0}) | ({1} != {1}), {1}, {0})",
+    ScalarOp.GREATER_OR_EQUAL: "({} >= {})",
+    ScalarOp.EQUAL: "({} == {})",
+    ScalarOp.OR: "({} | {})",
+}
+# bfloat16 travels as 16-bit integers, since Triton's interpreter rounds it wrongly.
+_TYPES = {
+    torch.float64: "tl.float64",
+    torch.float32: "tl.float32",
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.int16",
+}
+_BY_DTYPE: dict[KernelOp | Op | ScalarOp, dict[torch.dtype, str]] = {
+    KernelOp.CAST: {dtype: f"{{}}.to({name})" for dtype, name in _TYPES.items()},
+    KernelOp.POINTER: {dtype: f"{{}}.to(tl.pointer_type({x}))" for dtype, x in _TYPES.items()},
+    KernelOp.DECODE: {
+        torch.float16: "{}.to(tl.float32)",
+        torch.bfloat16: "({}.to(tl.int32) << 16).to(tl.float32, bitcast=True)",
+    },
+    KernelOp.ENCODE: {torch.float16: "{}.to(tl.float16)", torch.bfloat16: "nearest_bfloat16({})"},
+}
+
+
+def source_of(kernel: Kernel) -> str:
+    lines = [f"def {kernel.name}({', '.join(kernel.arguments)}):", *_indented(kernel.body)]
+    return "\n".join(lines) + "\n"
+
+
+def _indented(statements: Iterable[Statement]) -> list[str]:
+    return [f"    {line}" for statement in statements for line in _lines(statement)]
+
+
+def _lines(statement: Statement) -> Iterator[str]:
+    match statement:
+        case ir.Assign(variable, value):
+            yield f"{_text(variable)} = {_text(value)}"
+        case ir.Accumulate(variable, value):
+            yield f"{_text(variable)} += {_text(value)}"
+        case ir.Write():
+            yield f"tl.store({', '.join(_text(x) for x in statement if x is not None)})"
+        case ir.Barrier():
+            yield "tl.debug_barrier()"
+        case ir.AddParts(address, parts, size, (rows, columns)):
+            yield f"add_parts({', '.join(map(_text, (address, parts, size)))}, {rows}, {columns})"
+        case ir.If(condition, then):
+            yield f"if {_text(condition)}:"
+            yield from _indented([then])
+        case ir.Loop(counter, end, body):  # Triton's interpreter cannot run `range` on a tensor
+            yield f"while {_text(counter)} < {_text(end)}:"
+            yield from _indented([*body, ir.Accumulate(counter, ir.expression(1))])
+
+
+def _text(x: Expression) -> str:
+    args = [*map(_text, x.args)]
+    if x.op is KernelOp.ALONG:
+        axis, rank = x.detail
+        return f"{args[0]}[{', '.join(':' if each == axis else 'None' for each in range(rank))}]"
+    if x.op is KernelOp.REAL and math.isinf(x.detail):
+        return f'float("{x.detail}")'
+    form = _BY_DTYPE[x.op][x.detail] if x.op in _BY_DTYPE else FORMS[x.op]
+    return form.format(*args, detail=x.detail)

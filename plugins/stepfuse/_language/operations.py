@@ -1,0 +1,69 @@
+"""The operations that a rule's graph is made of, and the groups that drivers treat alike."""
+
+from __future__ import annotations
+
+from enum import Enum, auto
+
+
+class RuleError(TypeError):
+    """A rule that no driver could run rightly."""
+
+
+class Op(Enum):
+    """A value's ``detail``, where it has one, is described after its operation."""
+
+    PARAM = auto()
+    GRAD = auto()
+    STATE = auto()  # its key
+    BUFFER = auto()  # its key
+    NUMBER = auto()  # its name
+    SUPPLIED = auto()  # its name
+
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    MAX = auto()
+    MIN = auto()
+    GREATER = auto()
+    LESS = auto()
+    LERP = auto()
+    ABS = auto()
+    SIGN = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    ATAN = auto()
+    ROUND = auto()  # the dtype
+    #: The first operand where the second is 1, and 0 elsewhere, even in place of a NaN.
+    ZERO_UNLESS = auto()
+
+    SUM = auto()
+    #: A sum that is only compared with a limit, so its last bits may depend on the batch.
+    ROUGH_SUM = auto()
+    NORM = auto()
+    RMS = auto()
+    MEAN = auto()
+    AXIS_MEAN = auto()  # the axis
+
+    SAMPLE = auto()  # the stride
+    CALL = auto()  # the function
+
+    # No rule has these. The eager driver's rewrites bring them in.
+    ADD_PRODUCT = auto()
+    SUB_PRODUCT = auto()
+    #: A copy of the first operand, in the shape of the second.
+    COPY = auto()
+
+
+LEAVES = frozenset({Op.PARAM, Op.GRAD, Op.STATE, Op.BUFFER, Op.NUMBER, Op.SUPPLIED})
+#: The element-wise operations of rules, and how many operands each takes.
+POINTWISE = {
+    **dict.fromkeys([Op.ABS, Op.SIGN, Op.SQRT, Op.RSQRT, Op.ATAN, Op.ROUND], 1),
+    **dict.fromkeys([Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.MAX, Op.MIN], 2),
+    **dict.fromkeys([Op.GREATER, Op.LESS, Op.ZERO_UNLESS], 2),
+    Op.LERP: 3,
+}
+REDUCTIONS = frozenset({Op.SUM, Op.ROUGH_SUM, Op.NORM, Op.RMS, Op.MEAN, Op.AXIS_MEAN})
+#: The reductions that add up squares and take the root, and those that divide by the count.
+SQUARED = frozenset({Op.NORM, Op.RMS})
+AVERAGED = frozenset({Op.MEAN, Op.AXIS_MEAN, Op.RMS})
