@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from fairseq.utils import move_to_cpu
 
-from stepfuse._drivers.eager.driver import chunks
+from stepfuse._devices import chunks
 from stepfuse._optimizer.optimizer import Optimizer
 
 

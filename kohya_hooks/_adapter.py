@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from stepfuse._errors import OptionError
 from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._optimizer.options import OptionError
 
 from . import _arguments, _fusing, _report
 from ._trainer import Trainer, accelerate_state, is_accumulating

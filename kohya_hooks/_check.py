@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 import kohya_hooks
-from stepfuse._optimizer.options import OptionError, nearest
+from stepfuse._errors import OptionError
+from stepfuse._optimizer.options import nearest
 
 from . import _arguments
 from ._report import logger

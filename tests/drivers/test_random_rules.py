@@ -1,0 +1,153 @@
+"""Every driver gives what the reference interpreter gives, on rules that nobody wrote by hand."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import random_rules
+from forking import ranks_on_loopback, run_ranks
+from marks import SLOW_KERNELS
+from random_rules import check_seed, follows_the_reference
+from stepfuse import _devices
+from stepfuse._drivers.eager.increments import find_descent
+from stepfuse._language.rule import Rule
+from stepfuse._language.values import cut
+
+each_backend = pytest.mark.parametrize(
+    "backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)]
+)
+TILED = [(300, 136), (40000,), (70, 33, 3, 3), (18, 5, 70), (1100, 24)]
+
+
+def seeds(count, each):
+    ranges = [range(start, start + each) for start in range(0, count, each)]
+    return pytest.mark.parametrize("seeds", ranges, ids=str)
+
+
+@seeds(400, 100)
+def test_the_eager_driver(seeds):
+    for seed in seeds:
+        check_seed(seed)
+
+
+@seeds(200, 100)
+def test_the_eager_driver_on_tensors_larger_than_a_chunk(seeds, monkeypatch):
+    monkeypatch.setattr(_devices, "CPU_CHUNK", 16)
+    for seed in seeds:
+        check_seed(seed)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "shapes"),
+    [
+        pytest.param(range(60), random_rules.SHAPES, marks=pytest.mark.kernels),
+        pytest.param(range(6), TILED, marks=pytest.mark.kernels),
+        pytest.param(range(60, 600), random_rules.SHAPES, marks=SLOW_KERNELS),
+        pytest.param(range(6, 100), TILED, marks=SLOW_KERNELS),
+    ],
+)
+def test_the_kernels(seeds, shapes):
+    for seed in seeds:
+        assert check_seed(seed, "triton", shapes=shapes).kernels.devices
+
+
+def _on_shards(seeds):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+
+    def place(x):
+        return distribute_tensor(x, mesh, [Shard(0)], src_data_rank=None)
+
+    for seed in seeds:
+        check_seed(seed, place=place, shapes=random_rules.SHAPES[1:])
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "seeds"),
+    [(2, range(80)), pytest.param(3, range(80, 500), marks=pytest.mark.thorough)],
+)
+def test_the_sharded_driver(ranks, seeds):
+    for outcome in run_ranks(_on_shards, seeds, environments=ranks_on_loopback(ranks)):
+        assert outcome.code == 0, outcome.output
+
+
+def _delay(t, c):
+    last, before = (t.state(key, t.state_dtype) for key in ("last", "before"))
+    t.store(last, t.grad)
+    t.store(before, last)
+
+
+def _swap(t, c):
+    other = t.state("other", t.state_dtype, start=0.5, stochastic=True)
+    t.store(t.param, other)
+    t.store(other, t.param)
+
+
+def _adam(t, c):
+    m, v = (t.state(key, t.working_dtype) for key in "mv")
+    m, v = t.store(m, m.lerp(t.grad, c.y)), t.store(v, v.lerp(t.grad**2, c.y))
+    t.store(t.param, t.param - c.x * (m / (v.sqrt() + 1e-8)))
+
+
+def _momentum(t, c):
+    m = t.state("m", t.working_dtype)
+    t.store(t.param, t.param - c.x * (t.grad + c.y * t.store(m, c.y * m + t.grad)))
+
+
+def _adds_twice(t, c):
+    t.add_to("a", t.grad.sum())
+    t.add_to("a", t.param.norm())
+    t.count("a")
+
+
+def _scalar_read_by_slabs(t, c):
+    scale = t.scalar_state("scale", 1.0)
+    t.store(t.param, t.param * c.y - t.grad * scale)
+    t.store(scale, scale + 1)
+
+
+def _mean_of_old_columns(t, c):
+    columns = t.state("columns", t.working_dtype, cut(t.shape, 0), start=0.5)
+    t.store(columns, t.grad.mean(0))
+    t.store(t.scalar_state("mean"), columns.mean())
+
+
+@each_backend
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "formulas",
+    [_delay, _swap, _adam, _momentum, _adds_twice, _scalar_read_by_slabs, _mean_of_old_columns],
+)
+def test_rules_that_invite_a_wrong_short_cut(formulas, dtype, guard, backend, monkeypatch):
+    rule = Rule(formulas, {}, ("x", "y"), ("a",), guard)
+    follows_the_reference(rule, (5, 8), dtype, backend)
+    if backend == "torch":
+        monkeypatch.setattr(_devices, "CPU_CHUNK", 16)
+        follows_the_reference(rule, (5, 8), dtype)
+
+
+def test_the_rate_is_left_to_the_addition_only_where_a_bad_gradient_still_moves_nothing():
+    def found(formulas, guard, on_host=("x", "y")):
+        trace = Rule(formulas, {}, ("x", "y"), (), guard).trace((5, 8), torch.float32)
+        return find_descent(trace, on_host) is not None
+
+    assert found(_momentum, guard=True)
+    assert found(_adam, guard=False)
+    assert not found(_adam, guard=True)
+    assert not found(_momentum, guard=True, on_host=("y",))
+
+
+def test_the_check_notices_a_wrong_driver(monkeypatch):
+    from stepfuse._drivers.eager.primitives import POINTWISE
+    from stepfuse._language.operations import Op
+
+    monkeypatch.setitem(POINTWISE, Op.SQRT, lambda x, out=None: torch.pow(x, 1 / math.e, out=out))
+    with pytest.raises(AssertionError, match="step 1, param"):
+        follows_the_reference(Rule(_adam, {}, ("x", "y")), (5, 8), torch.float32)

@@ -1,0 +1,200 @@
+"""Seeded random rules, and a check of any driver against the reference interpreter."""
+
+import math
+import random
+from collections import defaultdict
+
+import torch
+
+import cases
+from stepfuse._drivers.backend import Backend
+from stepfuse._drivers.sums import Sums
+from stepfuse._drivers.tasks import Coefficients, Task, Variant
+from stepfuse._language.printer import Listing
+from stepfuse._language.reference import interpret
+from stepfuse._language.rule import Rule
+from stepfuse._language.values import cut
+from stepfuse._state.blocks import Slot
+from stepfuse._state.shards import sample_places
+from stepfuse._torch import is_sharded
+
+SHAPES = [(), (1,), (7,), (5, 3), (1, 9), (6, 1), (3, 70), (40, 8), (4, 3, 5), (3, 5, 2, 2)]
+SUMS = ("a", "b")
+STRIDE = 3
+CPU = torch.device("cpu")
+
+# All stay finite and smooth, so that rounding errors are not amplified.
+UNARY = [
+    lambda x: -x,
+    lambda x: abs(x),
+    lambda x: x.atan(),
+    lambda x: x.atan() ** 2,
+    lambda x: (x.square() + 0.5).sqrt(),
+    lambda x: (x.abs() + 0.5).rsqrt(),
+    lambda x: 1 - x,
+    lambda x: 0.5 * x,
+    lambda x: x.at_most(0.3),
+]
+BINARY = [
+    lambda x, y: x + y,
+    lambda x, y: x - y,
+    lambda x, y: x * y,
+    lambda x, y: x / (y.abs() + 1),
+    lambda x, y: x.at_least(y),
+    lambda x, y: x.lerp(y, 0.75),
+]
+# These jump, so they are applied only to what every driver reads exactly.
+JUMPS = [
+    lambda x: x.sign(),
+    lambda x: x > 0.125,
+    lambda x: x <= 0.125,
+    lambda x: x.rounded(torch.bfloat16),
+]
+
+
+class _Writer:
+    """Values are pooled by kind: "whole", "scalar", "sample", or the axis that was averaged."""
+
+    def __init__(self, seed, t, c):
+        self.random, self.t, self.numbers = random.Random(seed), t, [c.x, c.y]
+        self.pools = defaultdict(list, whole=[t.param, t.grad], scalar=[*self.numbers])
+        self.targets = [("whole", t.param)]
+        self.axes = [axis for axis, length in enumerate(t.shape) if length > 1]
+
+    def write(self):
+        pick, t = self.random.choice, self.t
+        for at in range(self.random.randint(0, 4)):
+            self.declare(f"state{at}", pick(["whole", "whole", "scalar", "sample", *self.axes]))
+        for kind, leaf in self.random.sample([*self.targets, ("whole", t.grad)], 2):
+            self.pools[kind].append(pick(JUMPS)(leaf))
+        conditions = [None, None, None, self.numbers[0] > 0.5, t.grad.sum() > 0]
+        self.random.shuffle(self.targets)
+        for kind, old in self.targets:
+            for _ in range(self.random.randint(0, 3)):
+                self.compute()
+            if self.random.random() < 0.9:
+                new = t.store(old, self.successor(kind, old), pick(conditions))
+                # A pool's values must have all the elements of its kind.
+                if not any(new is x for pool in self.pools.values() for x in pool):
+                    self.pools[kind].append(new)
+        for _ in range(self.random.randint(0, 3)):
+            self.reduce()
+            t.add_to(pick(SUMS), pick(self.pools["scalar"]), pick(conditions))
+        if self.random.random() < 0.2:
+            t.count(pick(SUMS), pick(conditions))
+
+    def declare(self, key, kind):
+        t, start = self.t, self.random.choice([0.0, 0.75])
+        dtype = self.random.choice([t.state_dtype, t.working_dtype])
+        if kind == "scalar":
+            state = t.scalar_state(key, start)
+        elif kind == "sample":
+            state = t.sampled_state(key, dtype, STRIDE, start or (lambda params: params))
+        elif kind == "whole":
+            stochastic = dtype == t.state_dtype and self.random.random() < 0.5
+            state = t.state(key, dtype, start=start or (lambda x: x), stochastic=stochastic)
+        else:
+            state = t.state(key, dtype, cut(t.shape, kind), start=start)
+        self.pools[kind].append(state)
+        self.targets.append((kind, state))
+
+    def fitting(self, kind):
+        """A value that may be combined with one of ``kind``."""
+        others = [kind, kind, kind, "scalar", *(self.axes if kind == "whole" else ())]
+        return self.random.choice(self.pools[self.random.choice(others)] or self.numbers)
+
+    def compute(self):
+        pick = self.random.choice
+        kind = pick([kind for kind, pool in self.pools.items() if pool])
+        x, choice = pick(self.pools[kind]), self.random.random()
+        if choice < 0.25:
+            self.pools[kind].append(pick(UNARY)(x))
+        elif choice < 0.6:
+            self.pools[kind].append(pick(BINARY)(*self.random.sample([x, self.fitting(kind)], 2)))
+        elif choice < 0.8:
+            self.reduce()
+        elif (smaller := pick(["sample", *self.axes])) == "sample":
+            self.pools["sample"].append(pick(self.pools["whole"]).every(STRIDE))
+        else:
+            self.pools[smaller].append(pick(self.pools["whole"]).mean(smaller))
+
+    def reduce(self):
+        pick = self.random.choice
+        # The mean along a tensor's only long axis is a scalar already.
+        kinds = ["whole", "sample", *(self.axes if len(self.axes) > 1 else ())]
+        x = pick(self.pools[pick(kinds)] or self.pools["whole"])
+        reduced = pick([x.mean, x.rms, lambda: x.sum() / x.size, lambda: x.norm() / x.size])()
+        self.pools["scalar"].append(reduced)
+
+    def successor(self, kind, old):
+        """Mostly in the forms that drivers have short cuts for."""
+        x, y, (a, b) = self.fitting(kind), self.fitting(kind), self.numbers
+        linear = [old + x, old - a * x, b * old - a * x, old - a * (x - b * y), old.lerp(x, b)]
+        return self.random.choice([x, x, *linear])
+
+
+def random_rule(seed):
+    def formulas(t, c):
+        _Writer(seed, t, c).write()
+
+    return Rule(formulas, {}, ("x", "y"), SUMS, guard=seed % 3 > 0)
+
+
+def _whole(x):
+    return (x.full_tensor() if is_sharded(x) else x).detach().clone()
+
+
+def _state_of(trace, task):
+    found = {key: _whole(task.state[key]) for key in trace.states if key in task.state}
+    for key, x in found.items():
+        if task.slot.sharded and (stride := trace.states[key].stride) > 1:
+            found[key] = x[sample_places(trace.shape, stride, 0, len(x), CPU)[1]]
+    return found
+
+
+def _assert_close(got, want, where):
+    # Stochastic rounding moves a value by up to one spacing.
+    limit = torch.finfo(got.dtype).eps * want.abs() + 2e-5 * (1 + want.abs().max())
+    assert ((got.double() - want).abs() <= limit).all(), where
+
+
+def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x, steps=3):
+    """Three tensors with numbers of their own. One misses a step, and one gets a bad gradient."""
+    trace, drivers = rule.trace(shape, dtype), Backend(backend)
+    where = f"on {shape} in {dtype}:\n{Listing(trace)}"
+    variant = Variant(rule, frozenset(rule.numbers), True, 0, 0)
+    params = [place(cases.noise(shape, at).to(dtype)) for at in range(3)]
+    slots = [Slot(param, at, 0, False, is_sharded(param)) for at, param in enumerate(params)]
+    states = [{} for _ in params]
+    for step in range(1, steps + 1):
+        tasks, wanted, sums = [], [], Sums(rule.sums)
+        for at in (0, 2) if step == 2 else (0, 1, 2):
+            grad = cases.noise(shape, at, step).to(dtype)
+            if rule.guard and (at, step) in ((2, 1), (0, 2)):
+                grad.view(-1)[-1] = math.nan
+            states[at]["step"] = step
+            numbers = {name: 0.9 / (1 + (at + n) % 2 + n) for n, name in enumerate(rule.numbers)}
+            task = Task(slots[at], place(grad), states[at], variant, Coefficients({}, numbers))
+            tasks.append(task)
+            before = (_whole(params[at]), grad, _state_of(trace, task))
+            wanted.append(interpret(trace, *before, numbers))
+        sums.rows = len(params)
+        drivers.run(tasks, sums)
+        drivers.end_step()
+        totals = sums.by_group([1] * len(params), CPU, None)
+        for task, want in zip(tasks, wanted, strict=True):
+            _assert_close(_whole(task.slot.param), want.param, f"step {step}, param {where}")
+            state = _state_of(trace, task)
+            assert state.keys() == want.state.keys()
+            for key, x in state.items():
+                _assert_close(x, want.state[key], f"step {step}, {key} {where}")
+            for name, share in want.sums.items():
+                got = float(totals[name][task.slot.index])
+                assert math.isclose(got, share, rel_tol=1e-4, abs_tol=1e-4), f"{name} {where}"
+    return drivers
+
+
+def check_seed(seed, backend="torch", place=lambda x: x, shapes=SHAPES):
+    shape = random.Random(-seed).choice(shapes)
+    dtype = torch.bfloat16 if seed % 4 == 3 else torch.float32
+    return follows_the_reference(random_rule(seed), shape, dtype, backend, place)
