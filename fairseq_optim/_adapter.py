@@ -13,13 +13,16 @@ from fairseq.logging import metrics
 from fairseq.optim import FairseqOptimizer
 from torch import Tensor
 
-from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._state.checkpoint import STEPPED
+from stepfuse._optimizer.host import STEPPED, Host, Optimizer
 
 from ._flags import add_flags
 from ._sharding import Shards
 
 logger = logging.getLogger("fairseq.stepfuse")
+
+
+class Fairseq(Host):
+    logs_findings = True
 
 
 class Adapter(FairseqOptimizer):
@@ -46,8 +49,9 @@ class Adapter(FairseqOptimizer):
                 {"params": [p for p in params if p.ndim < 2], "weight_decay": 0.0, "exempt": True},
             ]
         construct: Any = self.core
-        self._optimizer = construct(groups, **self.optimizer_config)
-        self._optimizer._logs_findings = True
+        host = Fairseq()
+        self._optimizer = construct(groups, **self.optimizer_config, host=host)
+        self.controls = host.controls
         # Otherwise fairseq puts the checkpoint's tensors back over the ones we have loaded.
         self._optimizer.disable_mem_eff_fp16_loading_hack = True
 
@@ -58,9 +62,11 @@ class Adapter(FairseqOptimizer):
     @property
     def optimizer_config(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        names = (field.name for field in dataclasses.fields(getattr(self, "__dataclass")))
-        config = {name: _plain(getattr(self.cfg, name)) for name in names if name != "_name"}
-        del config["decay_biases_and_norms"]
+        config = {
+            field.metadata["option"]: _plain(getattr(self.cfg, field.name))
+            for field in dataclasses.fields(getattr(self, "__dataclass"))
+            if field.metadata.get("option")
+        }
         rates = config["lr"]
         return {**config, "lr": rates[0] if isinstance(rates, tuple) else rates}
 
@@ -108,7 +114,7 @@ class Adapter(FairseqOptimizer):
             )
         if self.shards:
             state_dict = {**state_dict, "state": self.shards.own(state_dict["state"])}
-        overrides = self._optimizer._checked(optimizer_overrides or {}, in_group=False)
+        overrides = self.core.declaration.checked(optimizer_overrides or {})
         asked = dict(self.param_groups[0])
         try:
             self._optimizer.load_state_dict(state_dict)

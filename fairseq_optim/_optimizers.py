@@ -42,7 +42,6 @@ class StepfuseAdafactor(Adapter):
     @property
     def optimizer_config(self) -> dict[str, Any]:
         config = super().optimizer_config
-        config["eps"] = config.pop("adafactor_eps")
         if config["relative_step"]:  # fairseq always has a rate
             config["lr"] = None
         return config

@@ -15,12 +15,12 @@ import torch
 import torch.distributed as dist
 from fairseq.utils import move_to_cpu
 
-from stepfuse._devices import chunks
-from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.host import Controls, chunks, copy_each
 
 
 class Shards:
-    def __init__(self, optimizer: Optimizer, group: dist.ProcessGroup) -> None:
+    def __init__(self, controls: Controls, group: dist.ProcessGroup) -> None:
+        optimizer = controls.optimizer
         self._optimizer, self._group = optimizer, group
         self._rank = dist.get_rank(group)
         self._params = [p for each in optimizer.param_groups for p in each["params"]]
@@ -31,7 +31,7 @@ class Shards:
         for index, param in sorted(enumerate(self._params), key=lambda item: -item[1].numel()):
             self._owners[index] = loads.index(min(loads))
             loads[self._owners[index]] += param.numel()
-        optimizer._reduce_across_ranks = partial(dist.all_reduce, group=group)
+        controls.divide_among_ranks(partial(dist.all_reduce, group=group))
 
     def drop_foreign_gradients(self) -> None:
         for param, owner in zip(self._params, self._owners, strict=True):
@@ -49,7 +49,7 @@ class Shards:
                 stack = torch.stack(chunk)
                 dist.broadcast(stack, dist.get_global_rank(self._group, owner), self._group)
                 if owner != self._rank:
-                    torch._foreach_copy_(chunk, stack.unbind())
+                    copy_each(chunk, stack.unbind())
 
     def own(self, state: dict[int, Any]) -> dict[int, Any]:
         return {at: each if self._owners[at] == self._rank else {} for at, each in state.items()}

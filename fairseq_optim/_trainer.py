@@ -82,7 +82,7 @@ def _connect(trainer: Any) -> None:
     for adapter in _adapters(trainer._optimizer):
         adapter.holds_master_weights = _master_copy(trainer) is not None
         if trainer._stepfuse_shards and trainer.data_parallel_world_size > 1:
-            adapter.shards = Shards(adapter.optimizer, trainer.data_parallel_process_group)
+            adapter.shards = Shards(adapter.controls, trainer.data_parallel_process_group)
         # fairseq resumes only if the checkpoint names the optimizer's class. A published one may
         # have been wrapped under any name, so loading judges it by its state instead.
         history = trainer._optim_history

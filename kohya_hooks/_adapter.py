@@ -1,4 +1,4 @@
-"""What every stepfuse optimizer needs in order to run under Kohya."""
+"""Kohya as the host of a stepfuse optimizer."""
 
 from __future__ import annotations
 
@@ -6,74 +6,97 @@ from typing import Any
 
 from torch import Tensor
 
-from stepfuse._errors import OptionError
-from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.host import Controls, Declaration, Host, OptionError
 
-from . import _arguments, _fusing, _report
-from ._trainer import Trainer, accelerate_state, is_accumulating
+from . import _arguments, _report
+from ._averaging import Averaging
+from ._fusing import Fusing
+from ._trainer import Trainer
 
 
-class InKohya(Optimizer):
-    # On the class, so that a pickled optimizer has them too.
-    _trainer = Trainer()
-    _obstacle: str | None = None
-    _ranks: int | None = None
-    _averages_in_hook = True
-    _given: tuple[str, ...] = ()
-    _logs_findings = True
+class Kohya(Host):
+    logs_findings = True
+    averages_gradients = True
+    spare_device = "cpu"  # sampling needs the memory that fusing saved
 
-    def __init__(self, params: Any, *args: Any, **options: Any) -> None:
-        self._trainer = Trainer.find()
-        options = _arguments.as_meant(options)
-        if "lr" in options:
-            options["lr"] = _arguments.rate(options["lr"])
-        self._refuse_trainer_settings(options)
+    def __init__(self) -> None:
+        self.trainer = Trainer()  # a copy of an optimizer has none
+        self._given: tuple[str, ...] = ()
+        self._has_stepped = False
+
+    def amend(self, given: dict[str, Any], declaration: Declaration) -> dict[str, Any]:
+        trainer = self.trainer = Trainer.find()
+        options = _arguments.as_meant(given)
+        self.amend_group(options)
+        self._refuse_trainer_settings(options, declaration)
         self._given = tuple(options)
-        if self._trainer.setting("blocks_to_swap") and not self._trainer.setting("network_module"):
+        if trainer.setting("blocks_to_swap") and not trainer.setting("network_module"):
             # A block is swapped out as soon as its backward ends, so no update may wait.
             options["bucket_size"] = 1
-        super().__init__(params, *args, **options)
-        self._check_fusing()
-        _report.warn_of_settings(self, self._trainer)
+        return options
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and "lr" in param_group:
-            param_group["lr"] = _arguments.rate(param_group["lr"])
-        super().add_param_group(param_group)
+    def amend_group(self, group: dict[str, Any]) -> None:
+        if "lr" in group:
+            group["lr"] = _arguments.rate(group["lr"])
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        asked = dict(self.param_groups[0])
-        super().load_state_dict(state_dict)
-        _report.warn_of_overridden(self, asked, self._given)
+    def connect(self, controls: Controls) -> None:
+        super().connect(controls)
+        self._fusing = Fusing(controls, self.trainer)
+        self._averaging = Averaging(controls, self.trainer)
 
-    def _end_step(self) -> None:
-        super()._end_step()
-        if self._steps == 1:
-            _report.summarise(self, self._trainer, self._obstacle)
-            _report.add_rates_to_trackers(self, self._trainer)
+    def constructed(self) -> None:
+        self._fusing.check()
+        _report.warn_of_settings(self.controls.optimizer, self.trainer)
+        self._averaging.join_the_loop()
 
-    def _refuse_trainer_settings(self, options: dict[str, Any]) -> None:
+    def admits(self, param: Tensor) -> bool:
+        return self._fusing.admits(param)
+
+    def stepped(self) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            _report.summarise(self.controls, self.trainer, self._fusing.obstacle)
+            _report.add_rates_to_trackers(self.controls.optimizer, self.trainer)
+        self._averaging.stepped()
+
+    def wants_average(self) -> bool:
+        return self._averaging.is_wanted()
+
+    def loaded(self, replaced: dict[str, Any]) -> None:
+        _report.warn_of_overridden(self.controls.optimizer, replaced, self._given)
+
+    def _refuse_trainer_settings(self, options: dict[str, Any], declaration: Declaration) -> None:
         """Refuse Kohya's own settings among ours, and with them any other unknown key."""
-        ours = self._all_checks()
-        misplaced = [key for key in options if key not in ours and hasattr(self._trainer.args, key)]
-        if misplaced:
-            others = self._objections(options.keys() - misplaced, in_group=False)
+        unknown = [key for key in options if key not in declaration.options]
+        if misplaced := [key for key in unknown if hasattr(self.trainer.args, key)]:
+            others = declaration.objections(set(unknown) - set(misplaced))
             advice = "is a setting of Kohya's: move it out of optimizer_args."
             raise OptionError(
                 "\n".join([*sorted(others), *(f"{key} {advice}" for key in misplaced)])
             )
 
-    def _check_fusing(self) -> None:
-        if self._hooks is not None and (obstacle := _fusing.obstacle(self._trainer)):
-            self._obstacle = obstacle
-            self.remove_hooks()
-            _report.logger.warning("Not fusing, so steps are ordinary ones: %s.", obstacle)
 
-    def _on_gradient(self, param: Tensor) -> None:
-        if self._ranks is None:  # the accelerator may have been made after the optimizer
-            self._ranks = getattr(accelerate_state(), "num_processes", 1)
-            self._check_fusing()
-        if self._hooks is None or self._waiting or is_accumulating():
-            return
-        _fusing.average_over_ranks(param.grad, self._ranks)
-        super()._on_gradient(param)
+class KohyaWithAdafactor(Kohya):
+    """Kohya's own Adafactor is Transformers', and by default takes relative steps."""
+
+    covers = ("ignored rate",)
+    _relative = False
+
+    def amend(self, given: dict[str, Any], declaration: Declaration) -> dict[str, Any]:
+        options = {"behaviour": "fairseq", **_arguments.as_meant(given)}
+        by_default = options["behaviour"] == "fairseq"
+        if options.get("relative_step", by_default) or options.get("warmup_init"):
+            options["relative_step"] = self._relative = True
+        return super().amend(options, declaration)
+
+    def amend_group(self, group: dict[str, Any]) -> None:
+        super().amend_group(group)
+        if self._relative:
+            group["lr"] = None
+
+    def constructed(self) -> None:
+        super().constructed()
+        # Kohya's "adafactor" scheduler only reports the rate, and refuses any other class.
+        scheduler = self.trainer.setting("lr_scheduler")
+        if scheduler and (self._relative or scheduler.startswith("adafactor")):
+            self.trainer.args.lr_scheduler, self.trainer.args.lr_warmup_steps = "constant", 0

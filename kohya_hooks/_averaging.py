@@ -7,21 +7,25 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import stepfuse
-from stepfuse._algorithms.schedule_free import follow_overwrites
+from torch import Tensor
 
-from ._adapter import InKohya
+from stepfuse._optimizer.host import Controls
+
+from ._trainer import Trainer
 
 
-class Averaging(InKohya, stepfuse.ProdigyPlusScheduleFree):
-    _spare_device = "cpu"  # sampling needs the memory that fusing saved
-    _just_stepped = False
+class Averaging:
+    def __init__(self, controls: Controls, trainer: Trainer) -> None:
+        self._controls, self._trainer = controls, trainer
+        self._optimizer: Any = None  # held once the trainer may call us back
+        self._just_stepped = False
+        self._stepped_to: dict[Tensor, Tensor] = {}
 
-    def __init__(self, params: Any, *args: Any, **options: Any) -> None:
-        super().__init__(params, *args, **options)
+    def join_the_loop(self) -> None:
         trainer = self._trainer
-        if not self.defaults.get("use_schedulefree", True) or trainer.accelerator is None:
+        if not self._controls.averages or trainer.accelerator is None:
             return
+        self._optimizer = self._controls.optimizer
         if trainer.runs_kohyas_loop and not trainer.calls_eval:
             accumulate = trainer.accelerator.accumulate
             trainer.accelerator.accumulate = partial(self._switching_around, accumulate)
@@ -29,30 +33,29 @@ class Averaging(InKohya, stepfuse.ProdigyPlusScheduleFree):
         if limit is not None and trainer.setting("scale_weight_norms"):
             # The limit is meant for the file, which holds the average.
             trainer.network.apply_max_norm_regularization = lambda *given, **named: (
-                self._rescale_average(partial(limit, *given, **named))
+                self._controls.rescale_average(partial(limit, *given, **named))
             )
 
-    def _end_step(self) -> None:
-        super()._end_step()
+    def stepped(self) -> None:
         self._just_stepped = True
-        if "textual_inversion" in self._trainer.script:
-            self._stepped_to = {param: param.detach().clone() for param in self._params()}
+        if self._optimizer is not None and "textual_inversion" in self._trainer.script:
+            params = (param for group in self._optimizer.param_groups for param in group["params"])
+            self._stepped_to = {param: param.detach().clone() for param in params}
 
-    def eval(self) -> None:
-        """Switch to the average, except in the call after a step that nothing will read."""
+    def is_wanted(self) -> bool:
+        """True, except in the call of ``eval()`` after a step that nothing will read."""
         routine, self._just_stepped = self._just_stepped, False
-        if not routine or self._trainer.may_read_weights():
-            super().eval()
+        return not routine or self._trainer.may_read_weights()
 
     @contextmanager
     def _switching_around(self, accumulate: Any, *models: Any) -> Iterator[None]:
         """For scripts that never call ``eval()``: each iteration runs in ``accumulate``."""
-        self.train()
+        self._optimizer.train()
         self._stepped_to = {}
         with accumulate(*models):
             yield
         # Textual inversion puts back the embeddings of the tokens that it does not train.
-        follow_overwrites(self._stepped_to, self.state)
+        self._controls.follow_overwrites(self._stepped_to)
         self._just_stepped, self._stepped_to = False, {}
         if self._trainer.accelerator.sync_gradients and self._trainer.may_read_weights(1):
-            self.eval()
+            self._optimizer.eval()

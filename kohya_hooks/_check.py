@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 import kohya_hooks
-from stepfuse._errors import OptionError
-from stepfuse._optimizer.options import nearest
+from stepfuse._optimizer.host import OptionError, nearest
 
 from . import _arguments
 from ._report import logger

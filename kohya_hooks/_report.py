@@ -9,9 +9,7 @@ from typing import Any
 
 import torch
 
-from stepfuse._algorithms.self_tuning import ADAM_SIZED
-from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._state.checkpoint import map_tensors
+from stepfuse._optimizer.host import ADAM_SIZED, Controls, Optimizer
 
 from ._trainer import Trainer
 
@@ -19,7 +17,7 @@ logger = logging.getLogger("stepfuse")
 
 
 def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
-    name, first = optimizer._algorithm, optimizer.param_groups[0]
+    name, first = optimizer.declaration.name, optimizer.param_groups[0]
     if trainer.args is None:
         logger.warning(
             "%s could not find the trainer's settings, so it cannot check max_grad_norm, which "
@@ -74,9 +72,10 @@ def _ignored_schedule(optimizer: Optimizer, trainer: Trainer) -> str | None:
     return None
 
 
-def summarise(optimizer: Optimizer, trainer: Trainer, obstacle: str | None) -> None:
+def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> None:
     """Log the summary. It follows the first step, which is what makes the state."""
-    if optimizer._hooks is not None:
+    optimizer = controls.optimizer
+    if controls.is_fused:
         fused = "fused into backward"
         if trainer.setting("gradient_accumulation_steps", 1) != 1:
             fused += " (but gradient_accumulation_steps keeps the gradients in memory)"
@@ -85,16 +84,14 @@ def summarise(optimizer: Optimizer, trainer: Trainer, obstacle: str | None) -> N
     norm = trainer.setting("max_grad_norm")
     clipping = "unknown" if trainer.args is None else f"max_grad_norm={norm}" if norm else "none"
     rates = (group.get("initial_lr", group["lr"]) for group in optimizer.param_groups)
-    tensors: list[torch.Tensor] = []
-    map_tensors(list(optimizer.state.values()), tensors.append)
     schedule = trainer.setting("lr_scheduler", "unknown")
     lines = [
-        f"stepfuse {optimizer._algorithm}",
+        f"stepfuse {optimizer.declaration.name}",
         f"step: {fused}",
         f"clipping: {clipping}",
         f"scheduler: {'ignored' if _ignored_schedule(optimizer, trainer) else schedule}",
         f"group rates: {', '.join(f'{rate:g}' for rate in rates)}",
-        f"state: {sum(tensor.nbytes for tensor in tensors) / 1e6:.2f} MB",
+        f"state: {controls.state_bytes() / 1e6:.2f} MB",
     ]
     logger.info("\n  ".join(lines))
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any
+
+from stepfuse._optimizer.host import Caller, callers
 
 # Scripts known to save and sample only when their settings say so, and at an epoch's end.
 _RECOGNISED = {
@@ -37,19 +37,18 @@ class Trainer:
     args: Any = None
     accelerator: Any = None
     network: Any = None
-    frame: FrameType | None = None  # of the function that holds the training loop
+    loop: Caller | None = None  # the function that holds the training loop
 
     @classmethod
     def find(cls) -> Trainer:
-        found, frame = cls(), inspect.currentframe()
-        while frame is not None:
-            args = frame.f_locals.get("args")
+        found = cls()
+        for caller in callers():
+            args = caller.peek("args")
             if hasattr(args, "optimizer_type") or hasattr(args, "max_grad_norm"):
-                accelerator, network = _read(frame, "accelerator", "network")
+                accelerator, network = caller.read("accelerator", "network")
                 if accelerator is not None:
-                    return cls(args, accelerator, network, frame)
+                    return cls(args, accelerator, network, caller)
                 found = found if found.args else cls(args)
-            frame = frame.f_back
         return found
 
     def setting(self, name: str, default: Any = None) -> Any:
@@ -58,7 +57,7 @@ class Trainer:
 
     @property
     def script(self) -> str:
-        return Path(self.frame.f_code.co_filename).name if self.frame else ""
+        return Path(self.loop.file).name if self.loop else ""
 
     @property
     def runs_kohyas_loop(self) -> bool:
@@ -67,14 +66,13 @@ class Trainer:
 
     @property
     def calls_eval(self) -> bool:
-        code = self.frame and self.frame.f_code
-        return bool(code and "optimizer_eval_fn" in (*code.co_varnames, *code.co_names))
+        return self.loop is not None and self.loop.mentions("optimizer_eval_fn")
 
     def may_read_weights(self, steps_ahead: int = 0) -> bool:
         """False only if no save or sample can follow the step that has just been made."""
-        if self.frame is None or self.script not in _RECOGNISED:
+        if self.loop is None or self.script not in _RECOGNISED:
             return True
-        (step,) = _read(self.frame, "global_step")
+        (step,) = self.loop.read("global_step")
         if not isinstance(step, int) or not all(hasattr(self.args, name) for name in _PERIODS):
             return True
         step += steps_ahead
@@ -94,12 +92,3 @@ def accelerate_state() -> Any:
 def is_accumulating() -> bool:
     module = sys.modules.get("accelerate.state")
     return module is not None and not module.GradientState().sync_gradients
-
-
-def _read(frame: FrameType, *names: str) -> list[Any]:
-    variables = frame.f_locals
-    values = [variables.get(name) for name in names]
-    # Before Python 3.13 this is a copy kept on the frame, which would keep deleted models alive.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        variables.clear()
-    return values

@@ -8,7 +8,7 @@ import torch
 import cases
 import shape_sets
 from stepfuse import Auto
-from stepfuse._algorithms import whitening
+from stepfuse._algorithms.parts import whitening
 from test_budgets import state_bytes
 
 

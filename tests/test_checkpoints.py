@@ -137,7 +137,7 @@ def test_without_any_one_key_it_is_refused_by_name_or_carries_on_the_same(make):
 
 
 def other_algorithm(make):
-    other = cases.PLAIN["kron" if make(cases.parameters())._algorithm == "NAG" else "nag"]
+    other = cases.PLAIN["kron" if make(cases.parameters()).declaration.name == "NAG" else "nag"]
     return begun(other)[0].state_dict()
 
 

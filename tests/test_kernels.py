@@ -17,10 +17,15 @@ import stepfuse
 import traffic
 from cases import PLAIN, WITH_KERNELS
 from kernel_checks import DTYPES
+from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.kernels import bookkeeping
 from stepfuse._drivers.kernels.triton import runtime
 from stepfuse._drivers.kernels.triton.target import TRITON
+from stepfuse._drivers.sums import Sums
+from stepfuse._drivers.tasks import Coefficients, Task, Variant
 from stepfuse._language import scalars
+from stepfuse._language.rule import Rule
+from stepfuse._state.blocks import Slot
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
 
@@ -113,19 +118,10 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
             .view(size)
         )
 
-    class Rule(stepfuse.NAG):
-        """NAG's own state would fill 8 GB."""
-
-        @staticmethod
-        def _rule(t, k):
-            rows = t.state("rows", t.working_dtype, (t.shape[0], 1)) if len(t.shape) == 2 else 0.0
-            t.store(t.param, t.param - k.lr * t.grad + rows)
-            t.add_to("sample", t.grad.every(11).sum())
-
-        _sum_names = ("sample",)
-
-        def _close(self, totals):
-            self.param_groups[0]["sample"] = totals["sample"][0]
+    def formulas(t, c):
+        rows = t.state("rows", t.working_dtype, (t.shape[0], 1)) if len(t.shape) == 2 else 0.0
+        t.store(t.param, t.param - c.lr * t.grad + rows)
+        t.add_to("sample", t.grad.every(11).sum())
 
     monkeypatch.setattr(runtime, "launch", last_program_only)
     monkeypatch.setattr(
@@ -139,13 +135,16 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
     param.grad = untouched(shape, torch.bfloat16)
     values = torch.arange(1.0, 34).bfloat16()
     param.grad.view(-1)[-33:] = values
-    optimizer = Rule([param], lr=0.5, skip_nonfinite=False, backend="triton")
-    optimizer._monitor.steps = 1  # its sampling would read the whole gradient
-    optimizer.step()
-    assert torch.equal(param.view(-1)[-33:], -0.5 * values)
-    assert (
-        float(optimizer.param_groups[0]["sample"]) == values[(33 - param.numel()) % 11 :: 11].sum()
+    variant = Variant(Rule(formulas, {}, ("lr",), ("sample",)), frozenset(), True, 0, 0)
+    task = Task(
+        Slot(param, 0, 0, False), param.grad, {"step": 1}, variant, Coefficients({}, {"lr": 0.5})
     )
+    sums = Sums(["sample"])
+    sums.rows = 1
+    Backend("triton").run([task], sums)
+    (sample,) = sums.by_group([1], CPU, None)["sample"]
+    assert torch.equal(param.view(-1)[-33:], -0.5 * values)
+    assert float(sample) == values[(33 - param.numel()) % 11 :: 11].sum()
 
 
 @pytest.mark.parametrize("x", [0.0, 1e-9, 0.3, 1.0, 7.0, 1e30, math.inf, math.nan])

@@ -123,7 +123,7 @@ def test_conflicts_are_settled_with_a_notice():
 @pytest.mark.parametrize("name", stepfuse.__all__)
 def test_the_docstring_names_every_option_and_its_example_runs(name):
     cls = getattr(stepfuse, name)
-    assert [option for option in cls._checks if option not in cls.__doc__] == []
+    assert [x for x in cls.declaration.options if f"    {x} (default" not in cls.__doc__] == []
     result = doctest.testmod(importlib.import_module(cls.__module__))
     assert result.attempted > 0
     assert result.failed == 0

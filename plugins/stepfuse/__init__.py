@@ -10,6 +10,9 @@ from ._algorithms.kron import Kron
 from ._algorithms.nag import NAG
 from ._algorithms.prodigy import Prodigy
 from ._algorithms.prodigy_schedulefree import ProdigyPlusScheduleFree
+from ._optimizer.declaration import introduce as _introduce
 
 __all__ = ["NAG", "Adafactor", "Auto", "DAdaptAdan", "Kron", "Prodigy", "ProdigyPlusScheduleFree"]
 __version__ = "0.1.0"
+
+_introduce([globals()[name] for name in __all__])

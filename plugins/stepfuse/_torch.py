@@ -71,31 +71,43 @@ def share_weights(zero: Any) -> None:
     zero._sync_params()
 
 
-def callers() -> Iterator[FrameType]:
+class Caller:
+    """A function on the call stack."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self.file = frame.f_code.co_filename
+        self.module: str = frame.f_globals.get("__name__", "")
+
+    def mentions(self, name: str) -> bool:
+        return name in (*self._frame.f_code.co_varnames, *self._frame.f_code.co_names)
+
+    def peek(self, name: str) -> Any:
+        """A variable, or None, of a function that will soon return."""
+        return self._frame.f_locals.get(name)
+
+    def read(self, *names: str) -> list[Any]:
+        """Variables of a function that runs for long, such as a training loop."""
+        variables = self._frame.f_locals
+        values = [variables.get(name) for name in names]
+        # Before Python 3.13 this is a copy on the frame, which would keep deleted models alive.
+        if sys.version_info < (3, 13) and self._frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            variables.clear()
+        return values
+
+
+def callers() -> Iterator[Caller]:
     """Wrappers and trainers tell an optimizer nothing of themselves, so it looks for them."""
-    return (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-
-
-def variables(frame: FrameType, *names: str) -> list[Any]:
-    """Some of a caller's variables, with None for those that it lacks."""
-    found = frame.f_locals
-    values = [found.get(name) for name in names]
-    # Before Python 3.13 this is a copy kept on the frame, which would keep deleted models alive.
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        found.clear()
-    return values
+    return (Caller(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 def constructing_zero() -> Any:
     """The ZeroRedundancyOptimizer that is constructing the calling optimizer, if one is."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    for frame in callers() if module else ():
-        if frame.f_globals is vars(module) and "self" in frame.f_locals:
-            return frame.f_locals["self"]
-    return None
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    found = (caller.peek("self") for caller in callers() if caller.module == module)
+    return next((zero for zero in found if zero is not None), None)
 
 
 def distributed_checkpoint_is_calling() -> bool:
     """It asks for `state_dict` as anyone would, but needs another layout."""
-    modules = (frame.f_globals.get("__name__", "") for frame in callers())
-    return any(name.startswith("torch.distributed.checkpoint.") for name in modules)
+    return any(caller.module.startswith("torch.distributed.checkpoint.") for caller in callers())

@@ -9,9 +9,8 @@ from commands import RATES, fairseq
 
 each_name = pytest.mark.parametrize("name", RATES)
 
-# fairseq clips and averages after backward, so nothing can be updated inside it.
 # Prodigy's fsdp_in_use is for a sharding that fairseq_optim refuses.
-NO_FLAG = {"fused_back_pass", "bucket_size", "fsdp_in_use"}
+NO_FLAG = {"fsdp_in_use"}
 # Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
 SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}
 HOST_DEFAULTS = {
@@ -41,7 +40,7 @@ def built(name, *flags):
 def test_the_dataclass_and_the_constructor_agree(name):
     adapter = built(name)
     config, core = adapter.optimizer_config, adapter.core
-    options = {*adapter.optimizer.defaults, *adapter.optimizer._execution}
+    options = {*adapter.optimizer.defaults, "backend"}
     assert config.keys() == options - NO_FLAG - SAME_AS_A_FLAG.get(name, set())
     defaults = {key: p.default for key, p in inspect.signature(core).parameters.items()}
     defaults |= {"stochastic_rounding": True, "skip_nonfinite": True, "backend": "auto"}

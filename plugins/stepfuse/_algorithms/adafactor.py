@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,121 +12,56 @@ from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Shape, Value, cut
-from stepfuse._optimizer import options
-from stepfuse._optimizer.algorithm import Totals
-from stepfuse._optimizer.base import Group
-from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
+from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import CommonOptions, Scope, option
+from stepfuse._optimizer.ranges import (
+    flag,
+    fraction,
+    fractions,
+    integer,
+    non_negative,
+    number,
+    one_of,
+    optional,
+    positive,
+)
+from stepfuse._optimizer.run import Group
+from stepfuse._state import loading
 from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
-from . import adoption
-from .cautious import cautious
+from .parts.cautious import cautious
 
 _MIN_DIM = 16
+_IGNORED_RATE = (
+    "Adafactor is using its relative step size, and ignores the rate that was set on it. "
+    "To use a rate or a schedule, pass lr and relative_step=False."
+)
 
 
-def _eps(name: str, value: Any) -> float | tuple[float, float]:
-    if isinstance(value, Sequence) and not isinstance(value, str) and len(value) == 2:
-        return options.positive("eps[0]", value[0]), options.non_negative("eps[1]", value[1])
-    return float(options.positive(name, value))
+def _adopt(groups: list[SavedGroup]) -> None:
+    """timm, fairseq or Transformers. Only timm has a single number as eps."""
+    for group in groups:
+        values = group.values
+        values["behaviour"] = "fairseq" if isinstance(values.get("eps"), Sequence) else "timm"
+        values.update(betas=None, k=1 + max((x.get("step", 0) for x in group.states()), default=0))
+        values.setdefault("caution", False)
+        values.setdefault("min_dim_size_to_factor", 16)
+        for state in group.states():
+            loading.drop(state, "RMS")
+        if values["relative_step"]:
+            values["lr"] = _relative_rate(values, values["k"])
 
 
-class Adafactor(Optimizer):
-    """Adaptive rates from a factored second moment (Shazeer and Stern, arXiv:1804.04235).
+class AdafactorAlgorithm(Algorithm):
+    running = ("k",)  # the number of the next step
+    published = Published(
+        lambda saved: saved.has("relative_step", "clip_threshold", "decay_rate", "beta1"), _adopt
+    )
 
-    Args:
-        params: Tensors, or groups of them.
-        lr: The rate. None selects the relative step size, min(0.01, 1/sqrt(step)).
-        eps: Added to the squared gradient. A pair is (eps, eps_scale).
-        eps_scale: Floor for the parameter's scale.
-        clip_threshold: Cap on the update's rms.
-        decay_rate: The second moment mixes in a share step ** decay_rate.
-        betas: The first entry is the momentum. None means no momentum.
-        weight_decay: Decoupled decay.
-        scale_parameter: Multiply the rate by the parameter's rms. Under "timm" this
-            applies only to the relative step size.
-        warmup_init: Grow the relative step size from 1e-6 by 1e-6 a step.
-        min_dim_size_to_factor: Under "timm", only longer axes are factored.
-        caution: Drop momentum that opposes the gradient.
-        behaviour: "timm", or "fairseq" for the variant in fairseq and Transformers, which
-            always factors the last two axes.
-        beta1: The momentum, under fairseq's name.
-        relative_step: fairseq's explicit switch. None follows ``lr``.
-        **common: See `Optimizer`.
-
-    Example:
-        >>> import torch
-        >>> p = torch.ones(2, requires_grad=True)
-        >>> optimizer = Adafactor([p], lr=0.1)
-        >>> p.sum().backward()
-        >>> optimizer.step()
-        >>> p.detach()
-        tensor([0.9000, 0.9000])
-    """
-
-    _algorithm = "Adafactor"
-    _checks = {
-        "lr": options.optional(options.non_negative),
-        "eps": _eps,
-        "eps_scale": options.non_negative,
-        "clip_threshold": options.number("a number above 0", lambda x: x > 0),
-        "decay_rate": options.number("a number, 0 or less", lambda x: x <= 0),
-        "betas": options.optional(options.fractions(1, 2)),
-        "weight_decay": options.non_negative,
-        "scale_parameter": options.flag,
-        "warmup_init": options.flag,
-        "min_dim_size_to_factor": options.integer(0),
-        "caution": options.flag,
-        "behaviour": options.one_of("timm", "fairseq"),
-        "beta1": options.optional(options.fraction),
-        "relative_step": options.optional(options.flag),
-    }
-    _shared = ("behaviour",)
-    _running = ("k",)
-    _published_keys = ("relative_step", "clip_threshold", "decay_rate", "beta1")
-
-    supports_flat_params = False
-    supports_memory_efficient_fp16 = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | None = None,
-        eps: float | tuple[float, float] = 1e-30,
-        eps_scale: float = 1e-3,
-        clip_threshold: float = 1.0,
-        decay_rate: float = -0.8,
-        betas: tuple[float, ...] | None = None,
-        weight_decay: float = 0.0,
-        scale_parameter: bool = True,
-        warmup_init: bool = False,
-        min_dim_size_to_factor: int = _MIN_DIM,
-        caution: bool = False,
-        *,
-        behaviour: str = "timm",
-        beta1: float | None = None,
-        relative_step: bool | None = None,
-        **common: Unpack[CommonOptions],
-    ) -> None:
-        given = dict(
-            lr=lr,
-            eps=eps,
-            eps_scale=eps_scale,
-            clip_threshold=clip_threshold,
-            decay_rate=decay_rate,
-            betas=betas,
-            weight_decay=weight_decay,
-            scale_parameter=scale_parameter,
-            warmup_init=warmup_init,
-            min_dim_size_to_factor=min_dim_size_to_factor,
-            caution=caution,
-            behaviour=behaviour,
-            beta1=beta1,
-            relative_step=relative_step,
-        )
-        super().__init__(params, {**given, **common})
-
-    def _start_group(self, group: Group) -> None:
+    def start(self, group: Group) -> None:
         if "k" in group:  # handed on from another Adafactor, with its rate filled in
             return
         if group["relative_step"] is None:
@@ -150,15 +84,10 @@ class Adafactor(Optimizer):
         if group["relative_step"]:
             group["lr"] = _relative_rate(group, 1)
 
-    def _adopt(self, groups: list[SavedGroup]) -> None:
-        adoption.adafactor(groups)
-        for values in (group.values for group in groups if group.values["relative_step"]):
-            values["lr"] = _relative_rate(values, values["k"])
-
-    def _phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
+    def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])
 
-    def _coefficients(self, group: Group, phase: int) -> Coefficients:
+    def coefficients(self, group: Group, phase: int) -> Coefficients:
         relative, timm = group["relative_step"], group["behaviour"] == "timm"
         beta1 = group["betas"][0] if group["betas"] else group["beta1"]
         eps = group["eps"]
@@ -183,46 +112,39 @@ class Adafactor(Optimizer):
         )
 
     @staticmethod
-    def _rule(t: Trace, k: Any) -> None:
+    def rule(t: Trace, c: Any) -> None:
         p, g = t.param, t.grad
         square = g * g
-        if axes := _factored_axes(t.true_shape, k.min_dim):
+        if axes := _factored_axes(t.true_shape, c.min_dim):
             i, j = axes
             row = _factor(t, "exp_avg_sq_row", j)
             col = _factor(t, "exp_avg_sq_col", i)
-            row = t.store(row, row.lerp(square.mean(j) + k.eps, k.mix))
-            col = t.store(col, col.lerp(square.mean(i) + k.eps, k.mix))
+            row = t.store(row, row.lerp(square.mean(j) + c.eps, c.mix))
+            col = t.store(col, col.lerp(square.mean(i) + c.eps, c.mix))
             # One factor at a time: their product can underflow.
             u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
         else:
             # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
             v = t.state("exp_avg_sq", t.working_dtype, start=1e-30)
-            v = t.store(v, v.lerp(square + k.eps, k.mix))
+            v = t.store(v, v.lerp(square + c.eps, c.mix))
             u = g * v.rsqrt()
 
-        rate = k.rate * p.rms().at_least(k.eps_scale) if k.scaled else k.rate
-        u = u * (rate / (u.rms() / k.clip).at_least(1.0))
-        if k.momentum:
+        rate = c.rate * p.rms().at_least(c.eps_scale) if c.scaled else c.rate
+        u = u * (rate / (u.rms() / c.clip).at_least(1.0))
+        if c.momentum:
             m = t.state("exp_avg", t.working_dtype)
-            u = t.store(m, m.lerp(u, k.momentum_mix))
-            u = cautious(u, g) if k.caution else u
-        t.store(p, (p * (1 - k.decay * rate) if k.decays else p) - u)
+            u = t.store(m, m.lerp(u, c.momentum_mix))
+            u = cautious(u, g) if c.caution else u
+        t.store(p, (p * (1 - c.decay * rate) if c.decays else p) - u)
 
-    def _close(self, totals: Totals) -> None:
-        for group in self.param_groups:
+    def close(self, totals: Totals) -> None:
+        for group in self.run.groups:
             if group["relative_step"]:
                 # lr only reports the relative step size, so a scheduler's work would be lost.
                 if group["lr"] != _relative_rate(group, group["k"]):
-                    self._report_ignored_rate()
+                    self.run.warn("ignored rate", _IGNORED_RATE)
                 group["lr"] = _relative_rate(group, group["k"] + 1)
             group["k"] += 1
-
-    def _report_ignored_rate(self) -> None:
-        warnings.warn(
-            "Adafactor is using its relative step size, and ignores the rate that was set on it. "
-            "To use a rate or a schedule, pass lr and relative_step=False.",
-            stacklevel=1,
-        )
 
 
 def _relative_rate(group: Group, step: int) -> float:
@@ -244,3 +166,72 @@ def _factor(t: Trace, key: str, axis: int) -> Value:
     return t.state(
         key, t.working_dtype, cut(t.shape, axis), saved_shape=t.shape[:axis] + t.shape[axis + 1 :]
     )
+
+
+def _eps(name: str, value: Any) -> float | tuple[float, float]:
+    if isinstance(value, Sequence) and not isinstance(value, str) and len(value) == 2:
+        return positive("eps[0]", value[0]), non_negative("eps[1]", value[1])
+    return float(positive(name, value))
+
+
+@runs(AdafactorAlgorithm)
+class Adafactor(Optimizer):
+    """Adaptive rates from a factored second moment (Shazeer and Stern, arXiv:1804.04235).
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = Adafactor([p], lr=0.1)
+        >>> p.sum().backward()
+        >>> optimizer.step()
+        >>> p.detach()
+        tensor([0.9000, 0.9000])
+    """
+
+    supports_memory_efficient_fp16 = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | None = option(
+            None, optional(non_negative), "The rate. None selects min(0.01, 1/sqrt(step))."
+        ),
+        eps: float | tuple[float, float] = option(
+            1e-30, _eps, "Added to the squared gradient. A pair is (eps, eps_scale)."
+        ),
+        eps_scale: float = option(1e-3, non_negative, "Floor for the parameter's scale."),
+        clip_threshold: float = option(
+            1.0, number("a number above 0", lambda x: x > 0), "Cap on the update's rms."
+        ),
+        decay_rate: float = option(
+            -0.8,
+            number("a number, 0 or less", lambda x: x <= 0),
+            "The second moment mixes in a share step ** decay_rate.",
+        ),
+        betas: tuple[float, ...] | None = option(
+            None, optional(fractions(1, 2)), "The first entry is the momentum. None means none."
+        ),
+        weight_decay: float = option(0.0, non_negative, "Decoupled decay."),
+        scale_parameter: bool = option(
+            True, flag, "Multiply the rate by the parameter's rms (for timm, relative steps only)."
+        ),
+        warmup_init: bool = option(False, flag, "Grow the relative step size by 1e-6 a step."),
+        min_dim_size_to_factor: int = option(
+            _MIN_DIM, integer(0), "Under behaviour timm, only longer axes are factored."
+        ),
+        caution: bool = option(False, flag, "Drop momentum that opposes the gradient."),
+        *,
+        behaviour: str = option(
+            "timm",
+            one_of("timm", "fairseq"),
+            "Follow timm, or fairseq and Transformers, which always factor the last two axes.",
+            Scope.SHARED,
+        ),
+        beta1: float | None = option(
+            None, optional(fraction), "The momentum, as fairseq names it."
+        ),
+        relative_step: bool | None = option(
+            None, optional(flag), "Use the relative step size. None means if lr is None."
+        ),
+        **common: Unpack[CommonOptions],
+    ) -> None: ...

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 import math
+import warnings
+from functools import partial
 from typing import Any
 
+import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
@@ -13,123 +16,71 @@ from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.scalars import scalar, total, where
 from stepfuse._language.trace import Trace
-from stepfuse._optimizer import options
-from stepfuse._optimizer.algorithm import Totals
-from stepfuse._optimizer.base import Group
-from stepfuse._optimizer.optimizer import CommonOptions
+from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import CommonOptions, Scope, option
+from stepfuse._optimizer.ranges import flag, fractions, growth, integer, non_negative, positive
+from stepfuse._optimizer.run import Group
+from stepfuse._state import loading
 from stepfuse._state.loading import SavedGroup
 
-from . import adoption
-from .self_tuning import SelfTuning, capped, check_d_max
+from .parts import step_size
 
 logger = logging.getLogger("stepfuse")
 
 _MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "s")
 
 
-class DAdaptAdan(SelfTuning):
-    """Adan (Xie et al., arXiv:2208.06677) that finds its own step size d.
-
-    d is estimated by D-Adaptation (Defazio and Mishchenko, arXiv:2301.07733), and is one
-    number for all groups. ``group["d"] * group["lr"]`` is the rate applied.
-
-    Args:
-        params: Tensors, or groups of them.
-        lr: Multiplies d. Leave it at 1, and let a scheduler decay it.
-        betas: Memory of the gradient, of its change, and of the second moment. Groups must
-            agree on the third.
-        eps: Added to the denominator.
-        weight_decay: Decoupled decay.
-        no_prox: Decay as AdamW does, instead of by a proximal step.
-        log_every: If positive, log d and its terms this often.
-        d0: First value of d.
-        growth_rate: Most that d may be multiplied by in one step.
-        d_max: A ceiling on d. On loading, one that is given here replaces the saved one.
-        **common: See `Optimizer`.
-
-    Example:
-        >>> import torch
-        >>> p = torch.ones(2, requires_grad=True)
-        >>> optimizer = DAdaptAdan([p])
-        >>> for _ in range(20):
-        ...     optimizer.zero_grad()
-        ...     p.square().sum().backward()
-        ...     optimizer.step()
-        >>> float(optimizer.param_groups[0]["d"]) > 1e-6
-        True
-    """
-
-    _algorithm = "DAdaptAdan"
-    _checks = {
-        "lr": options.non_negative,
-        "betas": options.fractions(3),
-        "eps": options.positive,
-        "weight_decay": options.non_negative,
-        "no_prox": options.flag,
-        "log_every": options.integer(0),
-        "d0": options.positive,
-        "d_max": check_d_max,
-        "growth_rate": options.number("a number, 1 or more", lambda x: x >= 1),
-    }
-    _shared = ("log_every", "d0", "d_max", "growth_rate")
-    _overshoots = True
-    _sum_names = ("G", "S", "L")
-    _running = ("d", "gsq_weighted", "k", "idle")
-    _published_keys = ("gsq_weighted", "no_prox")
-
-    supports_flat_params = True
-    supports_memory_efficient_fp16 = False
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float = 1.0,
-        betas: tuple[float, float, float] = (0.98, 0.92, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.02,
-        no_prox: bool = False,
-        log_every: int = 0,
-        d0: float = 1e-6,
-        growth_rate: float = math.inf,
-        *,
-        d_max: float | None = None,
-        **common: Unpack[CommonOptions],
-    ) -> None:
-        given = dict(
-            lr=options.positive("lr", lr),
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            no_prox=no_prox,
-            log_every=log_every,
-            d0=d0,
-            d_max=d_max,
-            growth_rate=growth_rate,
+def _adopt(groups: list[SavedGroup]) -> None:
+    loading.follow_first(groups, "betas", "no_prox", "growth_rate", "log_every")
+    if len({group.values["lr"] for group in groups}) > 1:
+        warnings.warn(
+            "dadaptation trained every group at the first group's rate, and from here on each "
+            "gets its own. To carry on as before, give them all the first one's.",
+            stacklevel=1,
         )
-        super().__init__(params, {**given, **common})
+    states = [state for group in groups for state in group.states()]
+    exchanged = _moments_are_exchanged(states)
+    for group in groups:
+        group.values["idle"] = 0.0
+    for state in states:
+        state["seen_at"] = torch.tensor(float(groups[0].values["k"] if state.get("step") else 0))
+        if exchanged:
+            state.update(exp_avg_sq=state["exp_avg_diff"], exp_avg_diff=state["exp_avg_sq"])
 
-    def restart_opt(self) -> None:
-        """Forget the moments and the statistics behind d, and keep d."""
-        for group in self.param_groups:
-            group.update(gsq_weighted=0.0, idle=group["k"])
-        for state in self.state.values():
-            for key in _MOMENTS:
-                if key in state:
-                    state[key].zero_()
 
-    def _start_group(self, group: Group) -> None:
-        super()._start_group(group)
-        first = self.param_groups[0]
+def _moments_are_exchanged(states: list[dict[str, Any]]) -> bool:
+    """Release 2.0 has the second moment and the gradient's change under each other's names."""
+    names = ("exp_avg_sq", "exp_avg_diff")
+    if not all(name in state for state in states for name in names):
+        return False  # refused later, by name
+    # Only the change can be negative. Where it is not, as after one step, it is the smaller.
+    square, change = (
+        (
+            not any(bool((state[name] < 0).any()) for state in states),
+            sum(float(state[name].float().sum()) for state in states),
+        )
+        for name in names
+    )
+    return change > square
+
+
+class AdanAlgorithm(Algorithm):
+    uses = (partial(step_size.StepSize, overshoots=True),)
+    sums = ("G", "S", "L")
+    running = ("d", "gsq_weighted", "k", "idle")
+    published = Published(lambda saved: saved.has("gsq_weighted", "no_prox"), _adopt)
+
+    def start(self, group: Group) -> None:
+        first = self.run.groups[0]
         if group["betas"][2] != first["betas"][2]:
             raise OptionError("betas[2] weighs the one estimate of d, so all groups must share it.")
-        # k counts steps. The first `idle` of them had nothing to learn from (see `_close`).
+        # k counts steps. The first `idle` of them had nothing to learn from (see `close`).
         start = {"d": group["d0"], "gsq_weighted": 0.0, "k": 0, "idle": 0.0}
         group.update({key: first.get(key, value) for key, value in start.items()})
 
-    def _adopt(self, groups: list[SavedGroup]) -> None:
-        adoption.dadaptation(groups)
-
-    def _coefficients(self, group: Group, phase: None) -> Coefficients:
+    def coefficients(self, group: Group, phase: None) -> Coefficients:
         beta1, beta2, beta3 = group["betas"]
         h = scalar(group["d"]) * group["lr"]
         decay = h * group["weight_decay"]
@@ -149,38 +100,38 @@ class DAdaptAdan(SelfTuning):
         )
 
     @staticmethod
-    def _rule(t: Trace, k: Any) -> None:
+    def rule(t: Trace, c: Any) -> None:
         p, g = t.param, t.grad
         m, diff, v, s = (t.state(key, t.state_dtype) for key in _MOMENTS)
         previous = t.state("pre_grad", t.state_dtype)
         seen = t.scalar_state("seen_at")
         # A gradient from an idle step does not count as the previous one.
-        change = (g - previous) * (seen - k.idle > 0)
+        change = (g - previous) * (seen - c.idle > 0)
         t.store(previous, g)
-        t.store(seen, k.now)
+        t.store(seen, c.now)
 
-        diff = t.store(diff, k.beta2 * diff + k.mix2_h * change)
-        ahead = g + k.beta2 * change
-        v = t.store(v, v.lerp(ahead * ahead, k.mix3))
-        scaled = k.h * g
-        m = t.store(m, m.lerp(scaled, k.mix1))
-        s = t.store(s, s.lerp(scaled, k.mix3))
+        diff = t.store(diff, c.beta2 * diff + c.mix2_h * change)
+        ahead = g + c.beta2 * change
+        v = t.store(v, v.lerp(ahead * ahead, c.mix3))
+        scaled = c.h * g
+        m = t.store(m, m.lerp(scaled, c.mix1))
+        s = t.store(s, s.lerp(scaled, c.mix3))
 
-        denominator = v.sqrt() + k.eps
+        denominator = v.sqrt() + c.eps
         t.add_to("G", (g * g / denominator).sum())
         t.add_to("S", (s * s / denominator).sum())
         t.add_to("L", s.abs().sum())
 
-        u = (m + k.beta2 * diff) / denominator
-        if not k.decays:
+        u = (m + c.beta2 * diff) / denominator
+        if not c.decays:
             t.store(p, p - u)
         else:
-            t.store(p, k.keep * p - u if k.no_prox else k.keep * (p - u))
+            t.store(p, c.keep * p - u if c.no_prox else c.keep * (p - u))
 
-    def _close(self, totals: Totals) -> None:
-        groups, first = self.param_groups, self.param_groups[0]
+    def close(self, totals: Totals) -> None:
+        groups, first = self.run.groups, self.run.groups[0]
         d, r, idle = (scalar(first[key]) for key in ("d", "gsq_weighted", "idle"))
-        beta3, k = first["betas"][2], first["k"]
+        beta3, step = first["betas"][2], first["k"]
         rates = [d * group["lr"] for group in groups]
         G = total([h * h * x for h, x in zip(rates, totals["G"], strict=True)])
         S, L = total(totals["S"]), total(totals["L"])
@@ -189,10 +140,66 @@ class DAdaptAdan(SelfTuning):
         active = L > 0
         r = where(active, beta3 * r + (1 - beta3) * G, r)
         if any(group["lr"] > 0 for group in groups):
-            estimate = ((S / (1 - beta3) - r) / L).at_most(d * first["growth_rate"])
-            d = where(active, capped(d.at_least(estimate), first), d)
-        idle = where(active | (idle < k), idle, idle + 1)
+            found = ((S / (1 - beta3) - r) / L).at_most(d * first["growth_rate"])
+            d = where(active, step_size.capped(d.at_least(found), first["d_max"]), d)
+        idle = where(active | (idle < step), idle, idle + 1)
         for group in groups:
-            group.update(d=d, gsq_weighted=r, idle=idle, k=k + 1)
-        if first["log_every"] and k % first["log_every"] == 0:
-            logger.info("step %d: d=%.4g lr=%.4g S=%.4g r=%.4g L=%.4g", k, d, first["lr"], S, r, L)
+            group.update(d=d, gsq_weighted=r, idle=idle, k=step + 1)
+        if first["log_every"] and step % first["log_every"] == 0:
+            logger.info(
+                "step %d: d=%.4g lr=%.4g S=%.4g r=%.4g L=%.4g", step, d, first["lr"], S, r, L
+            )
+
+
+@runs(AdanAlgorithm)
+class DAdaptAdan(Optimizer):
+    """Adan (Xie et al., arXiv:2208.06677) that finds its own step size d.
+
+    d is estimated by D-Adaptation (Defazio and Mishchenko, arXiv:2301.07733), and is one
+    number for all groups. ``group["d"] * group["lr"]`` is the rate applied.
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = DAdaptAdan([p])
+        >>> for _ in range(20):
+        ...     optimizer.zero_grad()
+        ...     p.square().sum().backward()
+        ...     optimizer.step()
+        >>> float(optimizer.param_groups[0]["d"]) > 1e-6
+        True
+    """
+
+    supports_flat_params = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = option(1.0, non_negative, "Multiplies d. Leave it at 1, and let it decay."),
+        betas: tuple[float, float, float] = option(
+            (0.98, 0.92, 0.99),
+            fractions(3),
+            "Memory of the gradient, its change and the second moment. Groups share the third.",
+        ),
+        eps: float = option(1e-8, positive, "Added to the denominator."),
+        weight_decay: float = option(0.02, non_negative, "Decoupled decay."),
+        no_prox: bool = option(False, flag, "Decay as AdamW does, not by a proximal step."),
+        log_every: int = option(
+            0, integer(0), "If positive, log d and its terms this often.", Scope.SHARED
+        ),
+        d0: float = option(1e-6, positive, "First value of the step size d.", Scope.SHARED),
+        growth_rate: float = option(
+            math.inf, growth, "Most that d may be multiplied by in one step.", Scope.SHARED
+        ),
+        *,
+        d_max: float | None = step_size.ceiling(Scope.SHARED),
+        **common: Unpack[CommonOptions],
+    ) -> None: ...
+
+    def restart_opt(self) -> None:
+        """Forget the moments and the statistics behind d, and keep d."""
+        for group in self.param_groups:
+            group.update(gsq_weighted=0.0, idle=group["k"])
+        for param in self._run.params():
+            for key in _MOMENTS:
+                self._run.states.edit(param, key, torch.zeros_like)

@@ -10,73 +10,31 @@ from typing_extensions import Unpack
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.trace import Trace
-from stepfuse._optimizer import options
-from stepfuse._optimizer.algorithm import Totals
-from stepfuse._optimizer.base import Group
-from stepfuse._optimizer.optimizer import CommonOptions, Optimizer
+from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import CommonOptions, option
+from stepfuse._optimizer.ranges import fraction, non_negative, optional
+from stepfuse._optimizer.run import Group
 from stepfuse._state.loading import SavedGroup
 
 
-class NAG(Optimizer):
-    """Nesterov momentum, with the velocity rescaled when the rate changes.
+def _adopt(groups: list[SavedGroup]) -> None:
+    for group in groups:
+        for state in group.states():
+            state.setdefault("step", 0)  # fairseq's does not count them
 
-    After Sutskever et al., "On the importance of initialization and momentum in deep learning"
-    (2013). With r the rate over the previous step's rate::
 
-        b <- momentum * r * b - lr * g
-        p <- p * (1 - lr * weight_decay) + momentum * b - lr * g
+class NAGAlgorithm(Algorithm):
+    running = ("lr_old",)
+    published = Published(lambda saved: saved.has("lr_old"), _adopt)
 
-    Args:
-        params: Tensors, or groups of them.
-        lr: The rate. Required, here or in every group.
-        momentum: Share of the velocity that is kept.
-        weight_decay: Decoupled decay.
-        **common: See `Optimizer`.
-
-    Example:
-        >>> import torch
-        >>> p = torch.ones(2, requires_grad=True)
-        >>> optimizer = NAG([p], lr=0.1, momentum=0.5)
-        >>> p.sum().backward()
-        >>> optimizer.step()
-        >>> p.detach()
-        tensor([0.8500, 0.8500])
-    """
-
-    _algorithm = "NAG"
-    _checks = {
-        "lr": options.optional(options.non_negative),
-        "momentum": options.fraction,
-        "weight_decay": options.non_negative,
-    }
-    _running = _published_keys = ("lr_old",)
-
-    supports_flat_params = True
-    supports_memory_efficient_fp16 = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | None = None,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        **common: Unpack[CommonOptions],
-    ) -> None:
-        super().__init__(
-            params, dict(lr=lr, momentum=momentum, weight_decay=weight_decay, **common)
-        )
-
-    def _start_group(self, group: Group) -> None:
+    def start(self, group: Group) -> None:
         if group["lr"] is None:
             raise OptionError("NAG needs a rate: pass lr, or give one in every group.")
         group["lr_old"] = group["lr"]
 
-    def _resume(self, saved: SavedGroup) -> None:
-        if not any("step" in state for state in saved.states()):  # fairseq's does not count them
-            for state in saved.states():
-                state["step"] = 0
-
-    def _coefficients(self, group: Group, phase: None) -> Coefficients:
+    def coefficients(self, group: Group, phase: None) -> Coefficients:
         lr, lr_old, momentum = group["lr"], group["lr_old"], group["momentum"]
         rescale = lr / lr_old if lr_old > 0 else lr
         return Coefficients(
@@ -90,12 +48,47 @@ class NAG(Optimizer):
         )
 
     @staticmethod
-    def _rule(t: Trace, k: Any) -> None:
+    def rule(t: Trace, c: Any) -> None:
         b = t.state("momentum_buffer", t.working_dtype)
-        b = t.store(b, k.carry * b - k.lr * t.grad)
-        kept = k.keep * t.param if k.decays else t.param
-        t.store(t.param, kept - k.lr * (t.grad - k.pull * b))
+        b = t.store(b, c.carry * b - c.lr * t.grad)
+        kept = c.keep * t.param if c.decays else t.param
+        t.store(t.param, kept - c.lr * (t.grad - c.pull * b))
 
-    def _close(self, totals: Totals) -> None:
-        for group in self.param_groups:
+    def close(self, totals: Totals) -> None:
+        for group in self.run.groups:
             group["lr_old"] = float(group["lr"])
+
+
+@runs(NAGAlgorithm)
+class NAG(Optimizer):
+    """Nesterov momentum, with the velocity rescaled when the rate changes.
+
+    After Sutskever et al., "On the importance of initialization and momentum in deep learning"
+    (2013). With r the rate over the previous step's rate::
+
+        b <- momentum * r * b - lr * g
+        p <- p * (1 - lr * weight_decay) + momentum * b - lr * g
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = NAG([p], lr=0.1, momentum=0.5)
+        >>> p.sum().backward()
+        >>> optimizer.step()
+        >>> p.detach()
+        tensor([0.8500, 0.8500])
+    """
+
+    supports_flat_params = True
+    supports_memory_efficient_fp16 = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | None = option(
+            None, optional(non_negative), "The rate. Required, here or in every group."
+        ),
+        momentum: float = option(0.0, fraction, "Share of the velocity that is kept."),
+        weight_decay: float = option(0.0, non_negative, "Decoupled decay."),
+        **common: Unpack[CommonOptions],
+    ) -> None: ...

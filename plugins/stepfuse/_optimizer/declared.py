@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepfuse._language.rule import Rule
 from stepfuse._language.trace import StateSpec, Trace
@@ -12,15 +12,14 @@ from stepfuse._state.loading import Entry, Shapes
 from stepfuse._state.shards import by_row_shape
 from stepfuse._torch import is_sharded
 
-if TYPE_CHECKING:
-    from .algorithm import Algorithm
+from .algorithm import Algorithm
 
 
 class Declared:
     """What each of a group's tensors will need on its next step."""
 
-    def __init__(self, optimizer: Algorithm, group: Mapping[str, Any]) -> None:
-        self._optimizer, self._group = optimizer, dict(group)
+    def __init__(self, algorithm: Algorithm, group: Mapping[str, Any]) -> None:
+        self._algorithm, self._group = algorithm, dict(group)
         self._traced: dict[Hashable, Trace] = {}
 
     def specs(self, entry: Entry, fullest: bool = False) -> dict[str, StateSpec]:
@@ -44,16 +43,19 @@ class Declared:
 
     def trace(self, entry: Entry, fullest: bool = False) -> Trace:
         """``fullest`` includes the state that this tensor does without."""
-        optimizer, param, phase = self._optimizer, entry.param, self._next(entry)[0]
+        algorithm, param, phase = self._algorithm, entry.param, self._next(entry)[0]
         key = (phase, param.shape, param.dtype, fullest)
         if key not in self._traced:
-            coefficients = optimizer._coefficients(self._group, phase)
-            flags = {**coefficients.flags, **dict.fromkeys(optimizer._thrifty * fullest, False)}
-            rule = Rule(optimizer._rule, flags, (*coefficients.numbers,), optimizer._sum_names)
+            coefficients = algorithm.coefficients(self._group, phase)
+            flags = {
+                **coefficients.flags,
+                **dict.fromkeys(algorithm.state_saving_flags * fullest, False),
+            }
+            rule = Rule(algorithm.rule, flags, (*coefficients.numbers,), algorithm.sums)
             self._traced[key] = rule.trace(tuple(param.shape), param.dtype)
         return self._traced[key]
 
     def _next(self, entry: Entry) -> tuple[Hashable, dict[str, Any]]:
         """The phase of the next step, and a copy of the state with its counters advanced."""
         state = {**entry.state, "step": entry.state.get("step", 0) + 1}
-        return self._optimizer._phase(self._group, Slot(entry.param, 0, 0, False), state), state
+        return self._algorithm.phase(self._group, Slot(entry.param, 0, 0, False), state), state

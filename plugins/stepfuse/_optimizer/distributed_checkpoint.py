@@ -6,7 +6,7 @@ alone: not on its values, the length of the run or the number of ranks.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,23 +14,16 @@ from torch import Tensor
 from stepfuse._language.trace import StateSpec
 from stepfuse._state.loading import Entry, SavedGroup
 from stepfuse._state.shards import by_row_shape, sample_places, sharded_like
-from stepfuse._torch import callers, is_sharded, local
+from stepfuse._torch import is_sharded, local
 
+from .algorithm import Algorithm
 from .declared import Declared
 
-if TYPE_CHECKING:
-    from .algorithm import Algorithm
 
-
-def is_asking() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame in callers())
-    return any(name.startswith("torch.distributed.checkpoint.") for name in modules)
-
-
-def make_uniform(optimizer: Algorithm, saved: dict[str, Any]) -> None:
+def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """Lay samples out by row, and put zeros for the entries that a run does without."""
-    for values, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
-        declared = Declared(optimizer, group)
+    for values, group in zip(saved["param_groups"], algorithm.run.groups, strict=True):
+        declared = Declared(algorithm, group)
         for key, param in zip(values["params"], group["params"], strict=True):
             if not (state := saved["state"].get(key)):
                 continue
@@ -39,12 +32,12 @@ def make_uniform(optimizer: Algorithm, saved: dict[str, Any]) -> None:
                     state[name] = _zeros(spec, param)
                 elif spec.stride > 1 and state[name].ndim == 1:
                     state[name] = _by_row(state[name], param, spec.stride)
-            optimizer._make_uniform(state)
+            state.update({name: None for part in algorithm.parts for name in part.set_aside})
 
 
-def fit(optimizer: Algorithm, saved: SavedGroup) -> None:
+def fit(algorithm: Algorithm, saved: SavedGroup) -> None:
     """Undo `make_uniform`, and lay samples out as each parameter wants them."""
-    declared = Declared(optimizer, saved.values)
+    declared = Declared(algorithm, saved.values)
     for entry in saved.entries:
         param, _, state = entry
         for name, x in state.items():

@@ -5,40 +5,31 @@ from __future__ import annotations
 import itertools
 import logging
 import warnings
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from stepfuse._state.blocks import Slot
 
-from .readings import Reading, Stretch
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .part import Part
+from .readings import PERIOD, RISING, Finding, Reading, Stretch
+from .run import Run
 
 logger = logging.getLogger("stepfuse")
-
-PERIOD = 100
-# A rate that grows by more than this over a period is still warming up.
-RISING = 1.5
-
-
-class Finding(NamedTuple):
-    """Each ``kind`` is told once."""
-
-    kind: str
-    message: str
 
 
 class Monitor:
     """It starts afresh when state is loaded, so nothing here is saved or changes a result."""
 
-    def __init__(self, skipped: float = 0.0) -> None:
-        self.steps = 0
-        #: The readings of the period before this one, if there was one.
-        self.previous: list[Reading] = []
+    def __init__(self, run: Run, parts: Sequence[Part], logs_findings: bool) -> None:
+        self._run, self._parts, self._logs_findings = run, parts, logs_findings
+        self.restart(skipped=0.0)
+
+    def restart(self, skipped: float) -> None:
+        """``skipped`` updates have been reported already."""
+        self._steps = 0
+        self._previous: list[Reading] = []
         self._stretch: Stretch | None = None
         self._had_gradients = False
         self._told: set[str] = set()
@@ -47,71 +38,72 @@ class Monitor:
         self._peak_rates: dict[int, float] = {}
         self._have_moved: set[int] = set()
 
-    def observe(self, optimizer: Optimizer, items: list[tuple[Slot, Tensor]]) -> None:
+    def observe(self, items: list[tuple[Slot, Tensor]]) -> None:
         """Call with tensors and their gradients, before updating them."""
         self._had_gradients |= bool(items)
-        if self.steps % PERIOD == 0:
+        if self._steps % PERIOD == 0:
             if self._stretch is None:
-                self._stretch = Stretch(optimizer.param_groups, optimizer._rate_factors)
+                factors = [key for part in self._parts for key in part.rate_factors]
+                self._stretch = Stretch(self._run.groups, ["lr", *factors])
             self._stretch.sample(items)
 
-    def end_step(self, optimizer: Optimizer) -> None:
-        self.steps += 1
-        if self.steps % PERIOD or self._stretch is None:
+    def end_step(self) -> None:
+        self._steps += 1
+        if self._steps % PERIOD or self._stretch is None:
             return
         stretch, self._stretch = self._stretch, None
         had_gradients, self._had_gradients = self._had_gradients, False
-        if optimizer._device.type == "meta":
+        if self._run.device.type == "meta":
             return
-        readings = stretch.read(optimizer.param_groups, optimizer._device)
-        if not self._mostly_skipped(optimizer, readings):
+        readings = stretch.read(self._run.groups, self._run.device)
+        if not self._mostly_skipped(readings):
             # One cause at a time: the later ones follow from the earlier.
             findings = itertools.chain(
-                _idle(optimizer, readings, had_gradients),
-                optimizer._diagnose(readings, self),
+                _idle(self._run, readings, had_gradients),
+                *(part.diagnose(readings, self._previous, self._steps) for part in self._parts),
                 self._unmoved(readings),
             )
             finding = next(findings, None)
             if finding is not None and finding.kind not in self._told:
                 self._told.add(finding.kind)
-                message = f"{optimizer._algorithm}: {finding.message}"
-                if optimizer._logs_findings:
+                message = f"{self._run.name}: {finding.message}"
+                if self._logs_findings:
                     logger.warning(message)
                 else:
                     warnings.warn(message, RuntimeWarning, stacklevel=1)
-        self.previous = readings
+        self._previous = readings
 
-    def report_skipped(self, optimizer: Optimizer, count: float | None = None) -> None:
+    def report_skipped(self, count: float | None = None) -> None:
         """Warn of updates that the guard has newly skipped. Without ``count``, reads the device."""
         if count is None:
-            if optimizer._device.type == "meta":
+            if self._run.device.type == "meta":
                 return
-            count = float(sum(group["nonfinite"] for group in optimizer.param_groups))
+            count = float(sum(group["nonfinite"] for group in self._run.groups))
         told, self._skipped_told = self._skipped_told, max(count, self._skipped_told)
         if count > told:
             # The count makes each message a new one, which Python's filter does not hide.
             warnings.warn(
-                f"{optimizer._algorithm} has skipped {count:.0f} tensor updates whose gradient was "
+                f"{self._run.name} has skipped {count:.0f} tensor updates whose gradient was "
                 "NaN or infinite. If this keeps growing the model is not learning: check the data, "
                 "the rate, and for float16 overflow.",
                 RuntimeWarning,
                 stacklevel=1,
             )
 
-    def _mostly_skipped(self, optimizer: Optimizer, readings: list[Reading]) -> bool:
+    def _mostly_skipped(self, readings: list[Reading]) -> bool:
         count = sum(reading.after["nonfinite"] for reading in readings)
         fresh, self._skipped = count - self._skipped, count
         self._bad_periods = self._bad_periods + 1 if fresh > 0 else 0
-        trained = sum(param.requires_grad for param in optimizer._params())
+        trained = sum(param.requires_grad for param in self._run.params())
         share = fresh / (PERIOD * max(1, trained))
         if share >= 0.1 or self._bad_periods > 1:
             logger.error(
                 "%s: gradients keep being NaN or infinite. %.0f tensor updates (%.3g %%) were "
                 "skipped in the last %d steps, and nothing is learnt from those. Stop the run and "
                 "find the cause: float16 overflow (use bfloat16), too high a rate, or bad data.",
-                *(optimizer._algorithm, fresh, 100 * share, PERIOD),
+                *(self._run.name, fresh, 100 * share, PERIOD),
             )
-        self.report_skipped(optimizer, count)
+        self.report_skipped(count)
         return share >= 0.1
 
     def _unmoved(self, readings: list[Reading]) -> Iterator[Finding]:
@@ -153,12 +145,12 @@ def _rounding_remedy(dtype: torch.dtype, reading: Reading) -> str | None:
     return None
 
 
-def _idle(optimizer: Optimizer, readings: list[Reading], had_gradients: bool) -> Iterator[Finding]:
+def _idle(run: Run, readings: list[Reading], had_gradients: bool) -> Iterator[Finding]:
     samples = [sample for reading in readings for sample in reading.samples]
     if not had_gradients:
         # A rank that is given no share of the tensors has nothing to update.
-        expected = any(param.requires_grad for param in optimizer._params())
-        if expected and optimizer._reduce_across_ranks is None:
+        expected = any(param.requires_grad for param in run.params())
+        if expected and run.sum_over_ranks is None:
             yield Finding(
                 "no gradients",
                 f"the weights did not move in {PERIOD} steps, as none had a gradient. Check that "

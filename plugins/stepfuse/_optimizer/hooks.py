@@ -9,32 +9,44 @@ from typing import Any
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from stepfuse._state.blocks import Slot
+from .run import Run
+from .step import Gradients
 
 # Below a sixteenth, batches get small and there is little memory left to save.
 _SHARE_OF_MODEL = 16
 _LARGEST_BUCKET = 2**24
 
 
-def default_bucket_size(params: Iterable[Tensor]) -> int:
-    total = sum(param.numel() for param in params if param.requires_grad)
-    return min(total // _SHARE_OF_MODEL, _LARGEST_BUCKET)
-
-
 class Bucket:
-    """Gradients taken from their parameters and not yet applied."""
+    """Gradients that were taken from their parameters and are not yet applied."""
 
-    def __init__(self) -> None:
-        self._items: list[tuple[Slot, Tensor]] = []
-        self.elements = 0
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._gradients: Gradients = []
+        self._elements = 0
+        self._size: int | None = None
 
-    def add(self, slot: Slot, grad: Tensor) -> None:
-        self._items.append((slot, grad))
-        self.elements += grad.numel()
+    def add(self, gradients: Gradients) -> Gradients:
+        """Returns all that it holds if that fills it, and otherwise nothing."""
+        self._gradients += gradients
+        for _, grad in gradients:
+            self._elements += grad.numel()
+        if self._size is None:
+            self._size = self._run.settings["bucket_size"] or self._default_size()
+        return self._empty() if self._elements >= self._size else []
 
-    def drain(self) -> list[tuple[Slot, Tensor]]:
-        items, self._items, self.elements = self._items, [], 0
-        return items
+    def drain(self) -> Gradients:
+        """At the end of a step. The next one may train other parameters, so it is sized anew."""
+        self._size = None
+        return self._empty()
+
+    def _empty(self) -> Gradients:
+        gradients, self._gradients, self._elements = self._gradients, [], 0
+        return gradients
+
+    def _default_size(self) -> int:
+        total = sum(param.numel() for param in self._run.params() if param.requires_grad)
+        return min(total // _SHARE_OF_MODEL, _LARGEST_BUCKET)
 
 
 class Hooks:

@@ -1,95 +1,61 @@
-"""The step: one path for `step`, `step_param` and the gradient hooks."""
+"""The `torch.optim` contract and our public methods, each handed to the helper that does it."""
 
 from __future__ import annotations
 
-import warnings
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from stepfuse import _torch
 from stepfuse._drivers.backend import Backend
-from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task, Variant
-from stepfuse._language import scalars
-from stepfuse._language.rule import Rule
-from stepfuse._language.scalars import Scalar
-from stepfuse._state.blocks import Slot
-from stepfuse._torch import is_sharded
+from stepfuse._errors import OptionError
+from stepfuse._language.trace import SKIPPED
+from stepfuse._state import checkpoint, migrations
 
-from . import ranks, zero
-from .algorithm import Algorithm
-from .base import Group
+from . import distributed_checkpoint, ranks, zero
+from .declaration import Declaration
 from .health import Monitor
-from .hooks import Bucket, Hooks, default_bucket_size
+from .hooks import Bucket, Hooks
+from .hosting import Controls, Host
+from .loader import Loader
+from .modes import Modes
+from .options import Scope
+from .run import Group, Run
+from .step import Stepper
 
 
-class EngineOptions(TypedDict, total=False):
-    skip_nonfinite: bool
-    seed: int
-    bucket_size: int | None
-    backend: str
+class Optimizer(torch.optim.Optimizer):
+    """What all stepfuse optimizers share. Each has an algorithm, and runs in a host."""
 
+    #: Set by `runs`. It is for hosts, and not part of the public interface.
+    declaration: ClassVar[Declaration]
+    #: Whether the maths is the same when all tensors are joined into one vector.
+    supports_flat_params: ClassVar[bool] = False
+    supports_memory_efficient_fp16: ClassVar[bool] = False
+    #: A host's own classes set this. A host that uses ours passes itself as ``host=``.
+    _host_class: ClassVar[type[Host]] = Host
+    _accumulating = False
+    _ranks_allow_fusing = False
 
-class CommonOptions(EngineOptions, total=False):
-    """Keyword arguments of every optimizer; see `Optimizer`."""
-
-    stochastic_rounding: bool
-    fused_back_pass: bool
-
-
-class Optimizer(Algorithm):
-    """What all stepfuse optimizers share.
-
-    Args:
-        stochastic_rounding: Round bfloat16 weights stochastically. Default True.
-        skip_nonfinite: Leave a tensor as it is when its gradient is not finite. Default True.
-        seed: Keys every random draw. Default 0.
-        fused_back_pass: Update during backward and free the gradients. Default False.
-        bucket_size: Gradient elements that the hooks collect before updating. Default: a
-            sixteenth of the parameters, and 2**24 at most.
-        backend: "triton" for its kernels, "torch", or "auto" (default): Triton where it works.
-    """
-
-    #: For a host whose users read its log: diagnoses go there, instead of being warnings.
-    _logs_findings = False
-    #: Whether a host averages each gradient over the ranks before our hook takes it.
-    _averages_in_hook = False
-    #: The ZeroRedundancyOptimizer that this is one rank's share of.
-    _wrapper: Any = None
-    #: For a host that has each rank update its own tensors: sums a vector over ranks, in place.
-    _reduce_across_ranks: Callable[[Tensor], object] | None = None
-
-    def __init__(self, params: ParamsT, given: Mapping[str, Any]) -> None:
-        self._reset(given.get("backend", "auto"))
-        super().__init__(params, given)
-        if (wrapper := zero.find_wrapper()) is not None:
-            zero.join(self, wrapper)
+    def __init__(self, params: ParamsT, given: dict[str, Any]) -> None:
+        declaration = self.declaration
+        host = given.pop("host") if isinstance(given.get("host"), Host) else self._host_class()
+        asked = declaration.checked(declaration.defaults(*Scope) | host.amend(given, declaration))
+        settings = {name: asked[name] for name in declaration.names(Scope.OPTIMIZER)}
+        defaults = {name: asked[name] for name in declaration.names(Scope.GROUP, Scope.SHARED)}
+        self._assemble(host, settings, asked)
+        for part in self._algorithm.parts:
+            part.resolve(defaults)
+        super().__init__(params, defaults)
+        if (wrapper := _torch.constructing_zero()) is not None:
+            zero.join(self._run, self._loader, wrapper)
         if self._backend.kernels is not None:
-            self._backend.kernels.check(self._device, may_move=True)
-
-    def _reset(self, backend: str) -> None:
-        self._backend = Backend(backend)
-        self._variants: dict[Hashable, Variant] = {}
-        self._slots: dict[int, Slot] = {}
-        self._layout: list[list[int]] = []
-        self._hooks: Hooks | None = None
-        self._waiting = self._may_fuse = False
-        self._steps = 0
-        self._monitor = Monitor()
-        self._open_step()
-
-    def _open_step(self) -> None:
-        self._taken: dict[Slot, weakref.ref[Tensor]] = {}
-        self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
-        self._rates: dict[int, Any] = {}
-        self._sums = Sums(self._sum_names)
-        self._bucket = Bucket()
-        self._bucket_size: int | None = None
+            self._backend.kernels.check(self._run.device, may_move=True)
+        host.constructed()
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -103,23 +69,15 @@ class Optimizer(Algorithm):
                 "fused_back_pass=True cannot be used with a GradScaler: the update made during "
                 "backward used scaled gradients. Set fused_back_pass=False, or train in bfloat16."
             )
-        self._check_ready()
-        self._index()
-        left = []
-        for slot in self._slots.values():
-            grad = slot.param.grad
-            if grad is None:
-                continue
-            if slot not in self._taken:
-                left.append((slot, grad))
-            elif self._taken[slot]() is not grad:
-                raise self._twice(slot)
-        self._update(left + self._bucket.drain())
-        if self._hooks is not None:
+        self._modes.require_training()
+        left = self._stepper.untaken()
+        self._stepper.update(left + self._bucket.drain())
+        if self._run.settings["fused_back_pass"]:
             for slot, _ in left:
                 slot.param.grad = None
             self._hooks.attach(slot.param for slot, _ in left)
-        self._end_step()
+        self._stepper.close()
+        self._host.stepped()
         return loss
 
     def step_param(self, p: Tensor, group: Group | None = None) -> None:
@@ -127,18 +85,18 @@ class Optimizer(Algorithm):
 
         Call `step` once per iteration as well. ``group`` is not needed: the optimizer finds it.
         """
-        if self._hooks is not None and p in self._hooks:
+        if p in self._hooks:
             raise RuntimeError(
                 "step_param was called on a parameter that this optimizer updates in its own "
                 "hook, which bypasses the trainer's clipping and accumulation. "
                 "Set fused_back_pass=False."
             )
-        if torch._C._current_graph_task_id() != -1:
-            self._check_may_fuse()
-        slot, grad = self._slot_of(p), p.grad
-        if grad is not None:
-            self._take(slot, grad)
-            self._update([(slot, grad)])
+        if _torch.is_in_backward():
+            self._check_ranks_allow_fusing()
+        if p.grad is not None:
+            self._modes.require_training()
+        if taken := self._stepper.take(p):
+            self._stepper.update(taken)
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """`step_param`, under the name and signature that OneTrainer calls."""
@@ -158,197 +116,155 @@ class Optimizer(Algorithm):
             ...         model(batch).backward()
             >>> optimizer.step()  # doctest: +SKIP
         """
-        before, self._waiting = self._waiting, wait
+        before, self._accumulating = self._accumulating, wait
         try:
             yield
         finally:
-            self._waiting = before
+            self._accumulating = before
 
     def remove_hooks(self) -> None:
         """Stop updating during backward. `step` then does all the work."""
-        if self._hooks is not None:
-            self._hooks.remove()
-        self._hooks = None
-        self._execution["fused_back_pass"] = False
+        self._hooks.remove()
+        self._run.settings["fused_back_pass"] = False
+        _torch.have_scaler_announce_itself(self, False)
+
+    def train(self) -> None:
+        """Put the training weights back, bit for bit. Matters only with an average."""
+        self._modes.train()
+
+    def eval(self) -> None:
+        """Put the weights to evaluate or save in the parameters. Matters only with an average."""
+        if self._host.wants_average():
+            self._modes.eval()
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add parameters, with any options of their own, at any point of a run."""
+        if not isinstance(param_group, dict):
+            raise TypeError(f"A parameter group must be a dict, not {type(param_group).__name__}.")
+        self._host.amend_group(param_group)
+        param_group.update(self.declaration.checked(param_group, in_group=True))
+        shared = {name: self.defaults[name] for name in self.declaration.names(Scope.SHARED)}
+        for name, value in (self._run.settings | shared).items():
+            if param_group.get(name, value) != value:
+                raise OptionError(
+                    f"{name}={param_group[name]!r} cannot be set for one group. "
+                    f"Pass it to {self._run.name} itself."
+                )
         super().add_param_group(param_group)
         try:
-            ranks.admit(self, param_group)
+            self._start(param_group)
         except ValueError:
             self.param_groups.pop()
             raise
         self._hook(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
-        self._monitor.report_skipped(self)
-        return super().state_dict()
+        """The state as tensors and plain values. As in torch, the tensors are live."""
+        self._monitor.report_skipped()
+        with self.register_state_dict_post_hook(lambda _, x: checkpoint.plain_form(x), True):
+            saved = super().state_dict()
+        if _torch.distributed_checkpoint_is_calling():
+            distributed_checkpoint.make_uniform(self._algorithm, saved)
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take a copy of saved state, with its dtypes kept, on each parameter's device.
+
+        It may be the published optimizer's. State that does not fit raises a ValueError, and
+        leaves the optimizer as it was. It loads in the mode that it was saved in, so call `train`
+        before training on.
+        """
+        states: dict[Tensor, Any] = {}
+        replaced = dict(self.param_groups[0])
+
+        # torch would cast the state to each parameter's dtype, so it gets the groups alone.
+        def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
+            groups = self._loader.fitted(given, self.param_groups)
+            for group in groups:
+                for param, _key, state in group.entries:
+                    states[param] = checkpoint.copied(state, param.device)
+            return {"state": {}, "param_groups": [group.values for group in groups]}
+
+        def install(_: torch.optim.Optimizer) -> None:
+            self.state.update(states)
+            # A group that is added later must agree with the loaded ones.
+            for name in self.declaration.names(Scope.SHARED):
+                self.defaults[name] = self.param_groups[0][name]
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        self._modes.note_load()
+        self._host.loaded(replaced)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_execution": dict(self._execution)}
+        return {**super().__getstate__(), migrations.PICKLED_SETTINGS: dict(self._run.settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch calls this from load_state_dict too, where the hooks must stay.
+        settings = migrations.take_settings(state) if migrations.PICKLED_SETTINGS in state else None
         super().__setstate__(state)
-        if "_execution" in state:
-            self._reset(self._execution["backend"])
-            self._hook(self._params())
-        self._slots, self._layout = {}, []
-        self._open_step()
-        self._monitor = Monitor(sum(float(group["nonfinite"]) for group in self.param_groups))
+        if settings is not None:
+            # An earlier release's pickle lacks the options that came after it.
+            defaults = self.declaration.defaults(Scope.GROUP, Scope.SHARED)
+            for group in (self.defaults, *self.param_groups):
+                group.update(defaults | group)
+            settings = self.declaration.defaults(Scope.OPTIMIZER) | settings
+            self._assemble(self._host_class(), settings, asked={})
+            self._hook(self._run.params())
+        self._stepper.restart()
+        self._bucket.drain()
+        self._monitor.restart(sum(float(group[SKIPPED]) for group in self.param_groups))
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        # Makes a GradScaler announce itself to `step`, through ``found_inf``.
-        return self._hooks is not None
+    def _assemble(self, host: Host, settings: Group, asked: Mapping[str, Any]) -> None:
+        self._host = host
+        self._run = Run(self, self.declaration.name, settings, host.covers)
+        self._algorithm = self.declaration.algorithm(self._run)
+        self._backend = Backend(settings["backend"])
+        self._monitor = Monitor(self._run, self._algorithm.parts, host.logs_findings)
+        self._stepper = Stepper(self._algorithm, self._backend, self._monitor)
+        self._modes = Modes(self._algorithm, host.spare_device)
+        self._loader = Loader(self.declaration, self._algorithm, asked)
+        self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(self._run)
+        _torch.have_scaler_announce_itself(self, settings["fused_back_pass"])
+        host.connect(Controls(self._run, self._modes))
 
-    @property
-    def _device(self) -> torch.device:
-        """Where the groups' running values live."""
-        firsts = (params[0] for params in self._numbered() if params)
-        return next((param.device for param in firsts), torch.device("cpu"))
-
-    def _params(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _numbered(self) -> list[list[Tensor]]:
-        """Each group's parameters, with those that other ranks update."""
-        return [group["params"] for group in (self._wrapper or self).param_groups]
-
-    def _index(self) -> None:
-        """Number the parameters, again if a host has edited the groups' lists."""
-        layout = [[id(param) for param in group["params"]] for group in self.param_groups]
-        if layout == self._layout:
-            return
-        old, self._slots, self._layout = self._slots, {}, layout
-        places = [(g, p) for g, params in enumerate(self._numbered()) for p in params]
-        own = set(map(id, self._params()))
-        for index, (group, param) in enumerate(places):
-            if id(param) not in own:
-                continue
-            slot = old.get(id(param))
-            if slot is None or (slot.index, slot.group) != (index, group):
-                slot = Slot(param, index, group, param.numel() == 0, is_sharded(param))
-            self._slots.setdefault(id(param), slot)
-
-    def _slot_of(self, param: Tensor) -> Slot:
-        if not self._taken or id(param) not in self._slots:
-            self._index()
-        if id(param) not in self._slots:
-            raise ValueError("This tensor is in none of the optimizer's parameter groups.")
-        return self._slots[id(param)]
+    def _start(self, group: Group) -> None:
+        for param in group["params"]:
+            if not param.is_floating_point() and (param.requires_grad or param.is_complex()):
+                raise OptionError(
+                    f"{self._run.name} cannot train a {param.dtype} parameter. Store a "
+                    "complex one as a real tensor, with torch.view_as_real."
+                )
+        for part in self._algorithm.parts:
+            part.start(group)
+        self._algorithm.start(group)
+        group.update(algorithm=self._run.name, format_version=migrations.FORMAT_VERSION)
+        group[SKIPPED] = 0.0
+        ranks.admit(self._algorithm, group, self.supports_flat_params)
 
     def _hook(self, params: list[Tensor]) -> None:
-        if self._execution["fused_back_pass"]:
-            self._hooks = self._hooks or Hooks(self._on_gradient)
+        if self._run.settings["fused_back_pass"]:
             self._hooks.attach(params)
 
     def _on_gradient(self, param: Tensor) -> None:
-        if self._waiting:
+        if self._accumulating or not self._host.admits(param):
             return
-        if not self._averages_in_hook:
-            self._check_may_fuse()
-        slot, grad = self._slot_of(param), param.grad
-        if grad is None:
+        if not self._host.averages_gradients:
+            self._check_ranks_allow_fusing()
+        self._modes.require_training()
+        if not (taken := self._stepper.take(param)):
             raise RuntimeError(
                 "Another hook took this gradient first. If it is an earlier optimizer's, call "
                 "remove_hooks() on that one; if it is the trainer's, set fused_back_pass=False."
             )
-        self._take(slot, grad)
-        self._bucket.add(slot, grad)
         param.grad = None
-        if self._bucket_size is None:
-            size = self._execution["bucket_size"]
-            self._bucket_size = size or default_bucket_size(self._params())
-        if self._bucket.elements >= self._bucket_size:
-            self._update(self._bucket.drain())
+        if full := self._bucket.add(taken):
+            self._stepper.update(full)
 
-    def _check_may_fuse(self) -> None:
-        if not self._may_fuse:
-            ranks.refuse_updates_in_backward(self._params())
-            self._may_fuse = True
-
-    def _take(self, slot: Slot, grad: Tensor) -> None:
-        self._check_ready()
-        if slot in self._taken:
-            raise self._twice(slot)
-        self._taken[slot] = weakref.ref(grad)
-
-    def _twice(self, slot: Slot) -> RuntimeError:
-        return RuntimeError(
-            f"Parameter {slot.index}, of shape {tuple(slot.param.shape)}, would be updated twice "
-            "in one step. Call optimizer.step() once after each iteration. To accumulate "
-            "gradients, run each backward but the last under `with optimizer.accumulating():`. "
-            "If checkpointed segments share this tensor, pass use_reentrant=False to checkpoint, "
-            "or set fused_back_pass=False."
-        )
-
-    @torch.no_grad()
-    def _update(self, items: list[tuple[Slot, Tensor]]) -> None:
-        for slot, grad in items:
-            if grad.layout is not torch.strided:
-                raise RuntimeError(
-                    f"Parameter {slot.index} has a sparse gradient, which {self._algorithm} "
-                    "cannot use. Build its embedding with sparse=False."
-                )
-        items = [item for item in items if not item[0].empty]
-        self._monitor.observe(self, items)
-        states = [self.state[slot.param] for slot, _ in items]
-        if not all(states):
-            self._meet([s.param for (s, _), state in zip(items, states, strict=True) if not state])
-        groups, plans, phase, tasks = self.param_groups, self._plans, self._phase, []
-        for (slot, grad), state in zip(items, states, strict=True):
-            state["step"] = state.get("step", 0) + 1
-            key = (slot.group, phase(groups[slot.group], slot, state))
-            variant, coefficients = plans.get(key) or self._plan(*key)
-            tasks.append(Task(slot, grad, state, variant, coefficients))
-        self._sums.rows = sum(map(len, self._numbered()))
-        # A hook may run under autocast, which would lower the precision of matrix products.
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            self._backend.run(tasks, self._sums)
-
-    def _plan(self, index: int, phase: Hashable) -> tuple[Variant, Coefficients]:
-        group = self.param_groups[index]
-        coefficients = self._coefficients(group, phase)
-        fixed = (group["skip_nonfinite"], group["stochastic_rounding"], group["seed"], index)
-        key = (*coefficients.flags.items(), *coefficients.numbers, *fixed)
-        if key not in self._variants:
-            self._variants[key] = Variant(
-                Rule(
-                    self._rule,
-                    coefficients.flags,
-                    (*coefficients.numbers,),
-                    self._sum_names,
-                    fixed[0],
-                ),
-                frozenset(coefficients.on_host),
-                *fixed[1:],
-            )
-        self._plans[index, phase] = (self._variants[key], coefficients)
-        self._rates.setdefault(index, group["lr"])
-        return self._plans[index, phase]
-
-    def _end_step(self) -> None:
-        if any(self.param_groups[index]["lr"] != lr for index, lr in self._rates.items()):
-            warnings.warn(
-                "The learning rate changed between backward and step(), when tensors had already "
-                "been updated with the old one. Set it before backward, or after step().",
-                stacklevel=2,
-            )
-        sizes = [*map(len, self._numbered())]
-        totals = self._sums.by_group(sizes, self._device, self._reduce_across_ranks)
-        self._close(totals)
-        for group, count in zip(self.param_groups, totals["nonfinite"], strict=True):
-            group["nonfinite"] = count + group["nonfinite"]
-            self._evaluate(group)
-        self._backend.end_step()
-        self._open_step()
-        self._steps += 1
-        self._monitor.end_step(self)
-
-    def _evaluate(self, group: Group) -> None:
-        pending = {key: x for key, x in group.items() if isinstance(x, Scalar)}
-        values = self._backend.evaluate(scalars.record([*pending.values()]), self._device)
-        for (key, formula), value in zip(pending.items(), values, strict=True):
-            formula.become(value)
-            group[key] = value
+    def _check_ranks_allow_fusing(self) -> None:
+        if not self._ranks_allow_fusing:
+            ranks.refuse_updates_in_backward(self._run.params())
+            self._ranks_allow_fusing = True

@@ -1,136 +1,85 @@
-"""Checks on options: each returns the value in its clean form, or says what is wrong."""
+"""How an option is declared, and the options that every optimizer has."""
 
 from __future__ import annotations
 
-import difflib
-import math
-import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args, get_type_hints
 
-import torch
+from stepfuse._drivers.backend import BACKENDS
 
-from stepfuse._errors import OptionError
+from .ranges import Check, flag, integer, one_of, optional
 
-Check: TypeAlias = Callable[[str, Any], Any]
+T = TypeVar("T")
 
 
-def _refuse(name: str, value: Any, expected: str) -> OptionError:
-    return OptionError(f"{name}={value!r} is not valid: {name} must be {expected}.")
+class Scope(Enum):
+    #: Each group may have a value of its own.
+    GROUP = auto()
+    #: Kept in the groups, which must all agree.
+    SHARED = auto()
+    #: How the step is run. It is neither in the groups nor in a `state_dict`.
+    OPTIMIZER = auto()
+    #: An argument of the published optimizer that has no effect here.
+    IGNORED = auto()
 
 
-def number(expected: str, holds: Callable[[float], bool]) -> Check:
-    def check(name: str, value: Any) -> float:
-        real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-        if not (real or (torch.is_tensor(value) and value.numel() == 1)) or not holds(float(value)):
-            raise _refuse(name, value, expected)
-        return float(value)
-
-    return check
-
-
-positive = number("a number above 0", lambda x: 0 < x < math.inf)
-non_negative = number("a number, 0 or more", lambda x: 0 <= x < math.inf)
-fraction = number("a number from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    check: Check
+    help: str
+    scope: Scope
+    annotation: Any = None
 
 
-def integer(least: float = -math.inf) -> Check:
-    expected = "a whole number" + (f", {least} or more" if least > -math.inf else "")
-    whole = number(expected, lambda x: x >= least and x.is_integer())
-
-    def check(name: str, value: Any) -> int:
-        whole(name, value)
-        return int(value)
-
-    return check
+def option(default: T, check: Check, help: str, scope: Scope = Scope.GROUP) -> T:
+    """Stands for an argument's default in a constructor under `runs`."""
+    return cast(T, Option(default, check, help, scope))
 
 
-def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, numbers.Integral) or value not in (0, 1):
-        raise _refuse(name, value, "True or False")
-    return bool(value)
+STOCHASTIC_ROUNDING = option(True, flag, "Round bfloat16 weights stochastically.")
+FUSED_BACK_PASS = option(
+    False, flag, "Update during backward, and free the gradients.", Scope.OPTIMIZER
+)
 
 
-def optional(check: Check) -> Check:
-    return lambda name, value: None if value is None else check(name, value)
+class KeywordOptions(TypedDict, total=False):
+    """Those of `CommonOptions` that no published optimizer takes by position."""
+
+    skip_nonfinite: Annotated[
+        bool, option(True, flag, "Leave a tensor as it is when its gradient is not finite.")
+    ]
+    seed: Annotated[int, option(0, integer(), "Keys every random draw.")]
+    bucket_size: Annotated[
+        int | None,
+        option(
+            None,
+            optional(integer(1)),
+            "Gradient elements that the hooks collect before updating. None means a sixteenth of "
+            "the parameters, and 2**24 at most.",
+            Scope.OPTIMIZER,
+        ),
+    ]
+    backend: Annotated[
+        str,
+        option(
+            "auto",
+            one_of(*BACKENDS),
+            "What runs the step: torch, triton, or auto for Triton where it works.",
+            Scope.OPTIMIZER,
+        ),
+    ]
 
 
-def one_of(*choices: str | None) -> Check:
-    def check(name: str, value: Any) -> Any:
-        if value not in choices:
-            hint = nearest(str(value), [str(choice) for choice in choices])
-            expected = "one of " + ", ".join(map(repr, choices))
-            raise _refuse(name, value, expected + (f" (did you mean {hint}?)" if hint else ""))
-        return value
+class CommonOptions(KeywordOptions, total=False):
+    """The keyword arguments of every optimizer."""
 
-    return check
+    stochastic_rounding: Annotated[bool, STOCHASTIC_ROUNDING]
+    fused_back_pass: Annotated[bool, FUSED_BACK_PASS]
 
 
-def fractions(*lengths: int) -> Check:
-    def check(name: str, value: Any) -> tuple[float, ...]:
-        if isinstance(value, str) or not isinstance(value, Sequence) or len(value) not in lengths:
-            raise _refuse(name, value, f"a tuple of {' or '.join(map(str, lengths))} numbers")
-        return tuple(fraction(f"{name}[{at}]", item) for at, item in enumerate(value))
-
-    return check
-
-
-def dtype(name: str, value: Any) -> torch.dtype:
-    """A dtype, or its name, since config files cannot hold the object."""
-    for candidate in (torch.float32, torch.bfloat16, torch.float64):
-        if value in (candidate, str(candidate), str(candidate).removeprefix("torch.")):
-            return candidate
-    raise _refuse(name, value, "float32, bfloat16 or float64 (float16 state underflows)")
-
-
-def nearest(word: str, names: Collection[str], cutoff: float = 0.6) -> str | None:
-    matches = difflib.get_close_matches(word.strip().lower(), names, n=1, cutoff=cutoff)
-    return matches[0] if matches else None
-
-
-# Spellings that no measure of similarity would find.
-_SYNONYMS = {
-    "learning_rate": "lr",
-    "wd": "weight_decay",
-    "epsilon": "eps",
-    "fused_backward_pass": "fused_back_pass",
+COMMON: dict[str, Option] = {
+    name: replace(get_args(hint)[1], annotation=get_args(hint)[0])
+    for name, hint in get_type_hints(CommonOptions, include_extras=True).items()
 }
-
-_ELSEWHERE = {
-    "torch.optim": ("amsgrad", "dampening", "maximize", "nesterov"),
-}
-
-
-def objection(
-    key: str,
-    optimizer: str,
-    valid: Collection[str],
-    others: Mapping[str, Collection[str]],
-    in_group: bool,
-) -> str | None:
-    """What is wrong with ``key``, which is not in ``valid``.
-
-    Hosts keep keys of their own in groups, so there only near-misses and the options of
-    ``others`` are refused.
-    """
-    owners = [owner for owner, names in {**others, **_ELSEWHERE}.items() if key in names]
-    hint = _SYNONYMS.get(key)
-    if hint not in valid:
-        hint = nearest(key, valid, cutoff=0.8) or _slip_of(key, valid)
-    if in_group and not owners and not hint:
-        return None
-    hint = hint or nearest(key, valid)
-    message = f"{optimizer} has no option {key!r}."
-    if owners:
-        message += f" It belongs to {' and '.join(owners)}: remove it."
-    if hint:
-        message += f" Did you mean {hint!r}?"
-    elif not owners:
-        message += f" Its options are {', '.join(sorted(valid))}."
-    return message
-
-
-def _slip_of(key: str, names: Collection[str]) -> str | None:
-    """A name with the same letters, in another order or case: short names defeat `nearest`."""
-    letters = sorted(key.strip().lower().replace("_", ""))
-    return next((name for name in names if sorted(name.replace("_", "")) == letters), None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import Tensor
@@ -14,16 +13,12 @@ from stepfuse._errors import OptionError
 from stepfuse._language.domains import needs_whole_tensors
 from stepfuse._state.loading import Entry
 from stepfuse._state.shards import shard_of
-from stepfuse._torch import is_sharded
+from stepfuse._torch import is_flat_shard, is_sharded
 
-from .base import Group
+from .algorithm import Algorithm
 from .declared import Declared
+from .run import Group
 
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
-
-# Set by torch's first FSDP, fairscale's and DeepSpeed's stage 3.
-_FLAT_MARKS = ("_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_tensor")
 _NOT_IN_BACKWARD = (
     "Parameters cannot be updated during backward under {}, which has not yet averaged their "
     "gradients over the ranks. Set fused_back_pass=False, and call step()."
@@ -34,18 +29,15 @@ def has_several_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def is_flat_shard(param: Tensor) -> bool:
-    return any(vars(param).get(mark, False) is not False for mark in _FLAT_MARKS)
-
-
-def admit(optimizer: Optimizer, group: Group) -> None:
+def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> None:
     """Check a new group's parameters, and have flat shards share one d."""
-    name, sharded = optimizer._algorithm, [*filter(is_sharded, group["params"])]
+    run = algorithm.run
+    name, sharded = run.name, [*filter(is_sharded, group["params"])]
     for param in sharded:
         shard_of(param)
-    if sharded and optimizer._execution["fused_back_pass"]:
+    if sharded and run.settings["fused_back_pass"]:
         raise OptionError(_NOT_IN_BACKWARD.format("FSDP"))
-    declared = Declared(optimizer, group)
+    declared = Declared(algorithm, group)
     if any(
         needs_whole_tensors(declared.trace(Entry(param, 0, {})))
         for param in sharded
@@ -56,13 +48,13 @@ def admit(optimizer: Optimizer, group: Group) -> None:
             "Use DDP, with ZeroRedundancyOptimizer to save memory, or another optimizer."
         )
     if any(map(is_flat_shard, group["params"])) or (group.get("fsdp_in_use") and not sharded):
-        if not optimizer.supports_flat_params:
+        if not supports_flat_params:
             raise OptionError(
                 f"{name} needs each tensor's shape, and these parameters are flat shards. "
                 "Use torch.distributed.fsdp.fully_shard, or DDP."
             )
-        if optimizer._sum_names and has_several_ranks():
-            optimizer._reduce_across_ranks = dist.all_reduce
+        if algorithm.sums and has_several_ranks():
+            run.sum_over_ranks = dist.all_reduce
 
 
 def refuse_updates_in_backward(params: Sequence[Tensor]) -> None:

@@ -14,10 +14,23 @@ from stepfuse._devices import double_dtype
 from stepfuse._state.blocks import Slot
 from stepfuse._torch import local
 
-from .base import Group
+from .run import Group
+
+PERIOD = 100  # steps
+# A rate that grows by more than this over a period is still warming up.
+RISING = 1.5
+# A multiplier on a step size that is found, and below this, was almost certainly meant for Adam.
+ADAM_SIZED = 0.02
 
 _TENSORS = 16
 _ELEMENTS = 64
+
+
+class Finding(NamedTuple):
+    """Something wrong with a run. Each ``kind`` is told once."""
+
+    kind: str
+    message: str
 
 
 class Sample(NamedTuple):

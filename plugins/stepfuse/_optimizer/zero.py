@@ -6,64 +6,55 @@ one process.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from stepfuse._errors import OptionError
-from stepfuse._torch import callers
+from stepfuse._torch import copy_groups, share_weights
 
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
-
-
-def find_wrapper() -> Any:
-    """The ZeroRedundancyOptimizer that is constructing this optimizer, if one is."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    for frame in callers() if module else ():
-        if frame.f_globals is vars(module) and "self" in frame.f_locals:
-            return frame.f_locals["self"]
-    return None
+from .loader import Loader
+from .run import Run
 
 
-def join(optimizer: Optimizer, wrapper: Any) -> None:
-    if optimizer._execution["fused_back_pass"]:
+def join(run: Run, loader: Loader, zero: Any) -> None:
+    optimizer = run.optimizer
+    if run.settings["fused_back_pass"]:
         optimizer.remove_hooks()
         raise OptionError(
             "fused_back_pass=True cannot be used under ZeroRedundancyOptimizer, where gradients "
             "are averaged after backward. Set fused_back_pass=False."
         )
-    optimizer._wrapper = wrapper
-    optimizer._reduce_across_ranks = partial(dist.all_reduce, group=wrapper.process_group)
+    run.zero = zero
+    run.sum_over_ranks = partial(dist.all_reduce, group=zero.process_group)
     # The wrapper would overwrite the mode with its own copy, and load state unchecked.
     for name in ("train", "eval"):
-        switch = partial(_switch, optimizer, wrapper, getattr(optimizer, name))
+        switch = partial(_switch, run, getattr(optimizer, name))
         setattr(optimizer, name, switch)
-        setattr(wrapper, name, switch)
-    wrapper.load_state_dict = partial(_load, optimizer, wrapper)
+        setattr(zero, name, switch)
+    zero.load_state_dict = partial(_load, run, loader)
 
 
 @torch.no_grad()
-def _switch(optimizer: Optimizer, wrapper: Any, switch: Callable[[], None]) -> None:
-    wrapper._sync_param_groups(wrapper.param_groups, optimizer.param_groups)
-    before = [group.get("train_mode") for group in optimizer.param_groups]
+def _switch(run: Run, switch: Callable[[], None]) -> None:
+    copy_groups(run.zero, run.zero.param_groups, run.groups)
+    before = [group.get("train_mode") for group in run.groups]
     switch()
-    if before != [group.get("train_mode") for group in optimizer.param_groups]:
-        wrapper._sync_param_groups(optimizer.param_groups, wrapper.param_groups)
-        wrapper._sync_params()
+    if before != [group.get("train_mode") for group in run.groups]:
+        copy_groups(run.zero, run.groups, run.zero.param_groups)
+        share_weights(run.zero)
 
 
-def _load(optimizer: Optimizer, wrapper: Any, state_dict: dict[str, Any]) -> None:
+def _load(run: Run, loader: Loader, state_dict: dict[str, Any]) -> None:
     """Every rank checks the whole, so that all refuse together, and keeps its share."""
-    groups = optimizer._fitted(state_dict, wrapper.param_groups)
+    groups = loader.fitted(state_dict, run.zero.param_groups)
     mine: dict[str, Any] = {"state": {}, "param_groups": []}
-    for saved, own in zip(groups, optimizer.param_groups, strict=True):
+    for saved, own in zip(groups, run.groups, strict=True):
         keys = [*map(id, own["params"])]
         mine["state"] |= {id(param): state for param, _, state in saved.entries}
         mine["param_groups"].append({**saved.values, "params": keys})
-    optimizer.load_state_dict(mine)
-    wrapper._sync_param_groups(optimizer.param_groups, wrapper.param_groups)
+    run.optimizer.load_state_dict(mine)
+    copy_groups(run.zero, run.groups, run.zero.param_groups)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from stepfuse._torch import is_sharded
 
-FORMAT_VERSION = 1
 # Stands for an option that is a function, which safe loading could not read back.
 FUNCTION = "<function>"
 # Lists the parameters that have state, so that a lost entry is not taken for an unused tensor.
@@ -55,3 +54,12 @@ def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
         return FUNCTION if callable(value) else plain(value)
 
     return {key: saved(value) for key, value in group.items()}
+
+
+def plain_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """What `state_dict` returns, from what torch's does."""
+    return {
+        "state": map_tensors(saved["state"], standalone),
+        "param_groups": [saved_group(group) for group in saved["param_groups"]],
+        STEPPED: sorted(key for key, entry in saved["state"].items() if entry),
+    }

@@ -34,13 +34,20 @@ class SavedGroup:
 
     values: dict[str, Any]
     own: Mapping[str, Any]
+    #: The constructor's options, before any was resolved against the others.
+    asked: Mapping[str, Any]
     entries: list[Entry]
 
     def states(self) -> Iterator[dict[str, Any]]:
         return (entry.state for entry in self.entries)
 
+    def has(self, *keys: str) -> bool:
+        return set(keys) <= self.values.keys()
 
-def paired(saved: Any, own_groups: list[dict[str, Any]]) -> list[SavedGroup]:
+
+def paired(
+    saved: Any, own_groups: list[dict[str, Any]], asked: Mapping[str, Any]
+) -> list[SavedGroup]:
     """Match saved groups and tensors to the optimizer's own, by position."""
     if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
         raise ValueError(
@@ -65,6 +72,7 @@ def paired(saved: Any, own_groups: list[dict[str, Any]]) -> list[SavedGroup]:
         SavedGroup(
             {key: checkpoint.plain(value) for key, value in group.items()},
             own,
+            asked,
             [
                 Entry(param, key, dict(saved["state"][key]))
                 for key, param in zip(group["params"], own["params"], strict=True)
@@ -75,27 +83,15 @@ def paired(saved: Any, own_groups: list[dict[str, Any]]) -> list[SavedGroup]:
     ]
 
 
-def check_writer(saved: SavedGroup, published: Mapping[str, Collection[str]]) -> None:
-    """``published`` has, for each algorithm, the keys by which it knows a release's groups."""
+def check_writer(saved: SavedGroup, heir: str | None) -> None:
+    """``heir`` names the optimizer of ours that would take over this state, if one would."""
     algorithm, ours = saved.values.get("algorithm"), saved.own["algorithm"]
     if algorithm != ours:
         writer = f"stepfuse's {algorithm}" if algorithm else "an optimizer outside stepfuse"
-        heirs = (name for name, keys in published.items() if was_written_with(saved, keys))
-        heir = algorithm or next(heirs, None)
         raise ValueError(
             f"This state was saved by {writer}, and cannot be loaded into {ours}. "
-            f"Use {heir or 'that optimizer'}, {_REMEDY}."
+            f"Use {algorithm or heir or 'that optimizer'}, {_REMEDY}."
         )
-    version = saved.values.get("format_version", 0)
-    if version > checkpoint.FORMAT_VERSION:
-        raise ValueError(
-            f"This state has format {version}, and this stepfuse reads formats up to "
-            f"{checkpoint.FORMAT_VERSION}. Upgrade stepfuse."
-        )
-
-
-def was_written_with(saved: SavedGroup, keys: Collection[str]) -> bool:
-    return bool(keys) and "algorithm" not in saved.values and set(keys) <= saved.values.keys()
 
 
 def complete(
@@ -120,7 +116,18 @@ def complete(
             values[key] = checks[key](key, value)
     for key, value in saved.own.items():
         values.setdefault(key, checkpoint.plain(value))
-    values["format_version"] = checkpoint.FORMAT_VERSION
+
+
+def drop(values: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        values.pop(key, None)
+
+
+def follow_first(groups: list[SavedGroup], *keys: str) -> None:
+    """For options that a published release reads from its first group alone."""
+    first = groups[0].values
+    for group in groups[1:]:
+        group.values.update({key: first[key] for key in keys if key in first})
 
 
 def check_entry(entry: Entry, shapes: Shapes) -> None:

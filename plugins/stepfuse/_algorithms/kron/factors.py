@@ -152,8 +152,8 @@ def _unfolded(x: Tensor, axis: int) -> Tensor:
 def _fit_diagonal(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:
     e, f = row_sums(a * a), row_sums(b * b)
     step = (e - f) / ((e + f).amax(1, keepdim=True) + _TINY) * rate
-    wide = q.to(a.dtype)
-    q.copy_(wide - step.view(q.shape) * wide)
+    old = q.to(a.dtype)
+    q.copy_(old - step.view(q.shape) * old)
 
 
 def _fit_triangular(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:

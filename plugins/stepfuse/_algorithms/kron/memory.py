@@ -7,16 +7,18 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse._language.trace import stored_dtype
-from stepfuse._optimizer.base import Group
+from stepfuse._optimizer.part import Part
+from stepfuse._optimizer.run import Group
+from stepfuse._state.states import States
 
-from .kron_factors import Layout
+from .factors import Layout
 
 logger = logging.getLogger("stepfuse")
 
@@ -24,7 +26,21 @@ _LARGE = 2**30  # bytes
 _MODES = ("smart_one_diag", "one_diag", "all_diag")
 
 
-def announce(group: Group) -> None:
+class FactorMemory(Part):
+    _has_room = False
+
+    def start(self, group: Group) -> None:
+        _announce(group)
+        self._has_room = False
+
+    def prepare(self, params: list[Tensor]) -> None:
+        # Hosts move the parameters to their device after building the optimizer.
+        if not self._has_room:
+            _require_room(self.run.groups, self.run.states)
+            self._has_room = True
+
+
+def _announce(group: Group) -> None:
     members = [(group, param) for param in group["params"] if param.requires_grad]
     size = _bytes(members)
     start = f"Kron's factors for {len(members)} tensors will take"
@@ -40,12 +56,12 @@ def announce(group: Group) -> None:
     )
 
 
-def require_room(groups: list[Group], state: Mapping[Tensor, Any]) -> None:
+def _require_room(groups: list[Group], states: States) -> None:
     """Raise if the factors yet to be made cannot fit their devices."""
     by_device = defaultdict(list)
     for group in groups:
         for param in group["params"]:
-            if param.requires_grad and not state.get(param):
+            if param.requires_grad and not states.has_stepped(param):
                 by_device[param.device].append((group, param))
     for device, members in by_device.items():
         size, room = _bytes(members), _room(device)

@@ -1,77 +1,31 @@
-"""What the optimizers that find a step size d share: its ceiling, and the signs of a sick one."""
+"""The signs, in a period's readings, of a step size d that is not doing its job."""
 
 from __future__ import annotations
 
 import math
 import statistics
 from collections.abc import Iterator
-from typing import Any, ClassVar
 
-from stepfuse._errors import OptionError
-from stepfuse._language.scalars import Scalar
-from stepfuse._optimizer import options
-from stepfuse._optimizer.base import Group
-from stepfuse._optimizer.health import PERIOD, RISING, Finding, Monitor
-from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._optimizer.readings import Reading
-from stepfuse._state.loading import SavedGroup
+from stepfuse._optimizer.readings import ADAM_SIZED, PERIOD, RISING, Finding, Reading
 
-# A multiplier on d below this was almost certainly meant for Adam.
-ADAM_SIZED = 0.02
 # A run at a higher rate than this learns, even if d never leaves d0.
 _USEFUL_RATE = 5e-5
 _STEADY, _JUMP = 1.25, 4.0  # factors by which d grows in a period
 _RUNAWAY = 100.0  # times the weights' size
-_DEEP = 6  # matrices
-
-check_d_max = options.optional(options.number("a number above 0", lambda x: x > 0))
 
 
-def capped(d: Scalar, group: Group) -> Scalar:
-    return d if group["d_max"] is None else d.at_most(group["d_max"])
-
-
-class SelfTuning(Optimizer):
-    """Its groups hold ``d``, ``d0`` and ``d_max``, and its `_close` passes d through `capped`."""
-
-    _rate_factors = ("lr", "d")
-    #: Whether, without a growth_rate, d is known to overshoot on deep networks.
-    _overshoots: ClassVar[bool] = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in (self.defaults, *self.param_groups):  # pickled before there was a ceiling
-            group.setdefault("d_max", None)
-
-    def _start_group(self, group: Group) -> None:
-        if group["d_max"] is not None and group["d_max"] < group["d0"]:
-            raise OptionError(
-                f"d_max={group['d_max']} is below d0={group['d0']}, where d starts. "
-                "Raise d_max, or lower d0."
-            )
-
-    def _resume(self, saved: SavedGroup) -> None:
-        # A ceiling is what one adds on resuming a run whose d went too far, so it is not replaced.
-        if (ceiling := saved.own["d_max"]) is not None:
-            values = saved.values
-            values["d_max"] = ceiling
-            for key in values.keys() & {"d", "d_prev", "d0"}:
-                values[key] = min(values[key], ceiling)
-
-    def _diagnose(self, readings: list[Reading], monitor: Monitor) -> Iterator[Finding]:
-        trained = [(at, x) for at, x in enumerate(readings) if x.after["lr"] and x.samples]
-        # One group may be slowed on purpose.
-        slowed = all(max(x.before["lr"], x.after["lr"]) < ADAM_SIZED for _, x in trained)
-        for at, reading in trained:
-            d = f"d of group {at}" if reading.group.get("split_groups") and readings[1:] else "d"
-            yield from _leap(d, reading, self._overshoots and self._is_deep())
-            if at < len(monitor.previous):
-                yield from _late_jump(d, monitor.previous[at], reading, monitor.steps)
-            yield from _stall(d, reading, slowed, patient=not monitor.previous)
-
-    def _is_deep(self) -> bool:
-        """A shallow network survives steps the size of its weights."""
-        return sum(param.requires_grad and param.ndim > 1 for param in self._params()) >= _DEEP
+def diagnose(
+    now: list[Reading], before: list[Reading], step: int, overshoots: bool
+) -> Iterator[Finding]:
+    trained = [(at, x) for at, x in enumerate(now) if x.after["lr"] and x.samples]
+    # One group may be slowed on purpose.
+    slowed = all(max(x.before["lr"], x.after["lr"]) < ADAM_SIZED for _, x in trained)
+    for at, reading in trained:
+        d = f"d of group {at}" if reading.group.get("split_groups") and now[1:] else "d"
+        yield from _leap(d, reading, overshoots)
+        if at < len(before):
+            yield from _late_jump(d, before[at], reading, step)
+        yield from _stall(d, reading, slowed, patient=not before)
 
 
 def _weight_size(reading: Reading) -> float | None:

@@ -1,0 +1,64 @@
+"""What the algorithms that find a step size d share: its start, its ceiling and its diagnoses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from stepfuse._errors import OptionError
+from stepfuse._language.scalars import Scalar
+from stepfuse._optimizer.options import Scope, option
+from stepfuse._optimizer.part import Part
+from stepfuse._optimizer.ranges import number, optional, positive
+from stepfuse._optimizer.readings import Finding, Reading
+from stepfuse._optimizer.run import Group, Run
+from stepfuse._state.loading import SavedGroup
+
+from . import step_size_faults
+
+_DEEP = 6  # matrices
+
+
+def ceiling(scope: Scope) -> float | None:
+    """The option ``d_max``."""
+    about = "A ceiling on d. On loading, one that is given replaces the saved one."
+    return option(None, optional(number("a number above 0", lambda x: x > 0)), about, scope)
+
+
+def capped(d: Scalar, d_max: float | None) -> Scalar:
+    return d if d_max is None else d.at_most(d_max)
+
+
+class StepSize(Part):
+    """For an algorithm whose groups hold ``d``, ``d0`` and ``d_max``, and which keeps d `capped`.
+
+    With ``overshoots``, d is known to go too far on deep networks unless its growth is limited.
+    """
+
+    rate_factors = ("d",)
+
+    def __init__(self, run: Run, overshoots: bool = False) -> None:
+        super().__init__(run)
+        self._overshoots = overshoots
+
+    def resolve(self, defaults: Group) -> None:
+        positive("lr", defaults["lr"])  # only a group's may be 0
+
+    def start(self, group: Group) -> None:
+        if group["d_max"] is not None and group["d_max"] < group["d0"]:
+            raise OptionError(
+                f"d_max={group['d_max']} is below d0={group['d0']}, where d starts. "
+                "Raise d_max, or lower d0."
+            )
+
+    def resume(self, saved: SavedGroup) -> None:
+        # A ceiling is what one adds on resuming a run whose d went too far, so it is not replaced.
+        if (d_max := saved.own["d_max"]) is not None:
+            values = saved.values
+            values["d_max"] = d_max
+            for key in values.keys() & {"d", "d_prev", "d0"}:
+                values[key] = min(values[key], d_max)
+
+    def diagnose(self, now: list[Reading], before: list[Reading], step: int) -> Iterator[Finding]:
+        # A shallow network survives steps the size of its weights.
+        deep = sum(x.requires_grad and x.ndim > 1 for x in self.run.params()) >= _DEEP
+        return step_size_faults.diagnose(now, before, step, self._overshoots and deep)

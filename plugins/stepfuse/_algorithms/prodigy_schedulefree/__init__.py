@@ -1,0 +1,143 @@
+"""Prodigy + Schedule-Free."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from stepfuse._algorithms.parts import step_size
+from stepfuse._optimizer import ranges
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import (
+    FUSED_BACK_PASS,
+    STOCHASTIC_ROUNDING,
+    KeywordOptions,
+    Scope,
+    option,
+)
+from stepfuse._optimizer.ranges import (
+    flag,
+    fraction,
+    fractions,
+    integer,
+    non_negative,
+    one_of,
+    optional,
+    positive,
+)
+
+from .algorithm import ProdigyScheduleFreeAlgorithm
+
+
+def _behaviour(name: str, value: Any) -> str:
+    # Config files hand over behaviour=1.9 as a number.
+    return one_of("2.0", "1.9")(name, str(value) if isinstance(value, float) else value)
+
+
+@runs(ProdigyScheduleFreeAlgorithm)
+class ProdigyPlusScheduleFree(Optimizer):
+    """Finds its own step size d, and needs no schedule.
+
+    Prodigy (Mishchenko and Defazio, arXiv:2306.06101) with Schedule-Free (Defazio et al.,
+    arXiv:2405.15682). Call `eval` before validating or saving, and `train` afterwards.
+    ``group["d"] * group["lr"]`` is the rate applied.
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = ProdigyPlusScheduleFree([p])
+        >>> for _ in range(200):
+        ...     optimizer.zero_grad()
+        ...     p.square().sum().backward()
+        ...     optimizer.step()
+        >>> optimizer.eval()
+        >>> bool(p.abs().max() < 0.1)
+        True
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = option(1.0, non_negative, "Multiplies d. Leave it at 1."),
+        betas: tuple[float, float] = option(
+            (0.9, 0.99),
+            fractions(2),
+            "Schedule-Free's interpolation (or the momentum), and the second moment's memory.",
+        ),
+        beta3: float | None = option(
+            None,
+            optional(fraction),
+            "Memory of the statistics behind d. None means sqrt(betas[1]).",
+        ),
+        weight_decay: float = option(0.0, non_negative, "Decoupled decay."),
+        weight_decay_by_lr: bool = option(True, flag, "Multiply the decay by the step size."),
+        d0: float = option(1e-6, positive, "First value of the step size d."),
+        d_coef: float = option(1.0, positive, "Multiplies the estimate of d."),
+        d_limiter: bool = option(
+            True, flag, "Let d grow by at most 2 ** 0.25 a step. Behaviour 1.9 has no limiter."
+        ),
+        prodigy_steps: int = option(
+            0, integer(0), "If positive, freeze d from this step on and free its statistics."
+        ),
+        schedulefree_c: float = option(
+            0, non_negative, "If positive, rescales the averaging weight (arXiv:2507.09846)."
+        ),
+        eps: float | None = option(
+            1e-8,
+            optional(positive),
+            "Added to the denominator. None selects atan2 (arXiv:2407.05872).",
+        ),
+        split_groups: bool = option(
+            True, flag, "A d for each group, not one for all.", Scope.SHARED
+        ),
+        split_groups_mean: bool | None = option(
+            None,
+            optional(flag),
+            "Step with the harmonic mean of the groups' d. None means only under behaviour 1.9.",
+            Scope.SHARED,
+        ),
+        factored: bool = option(True, flag, "Factor the second moment of large tensors."),
+        factored_fp32: bool = option(True, flag, "Keep those factors in float32."),
+        use_bias_correction: bool = option(False, flag, "Warm up as RAdam does."),
+        use_stableadamw: bool = option(True, flag, "Shrink updates whose rms exceeds 1."),
+        use_schedulefree: bool = option(
+            True,
+            flag,
+            "Average the weights. False selects Adam's momentum, which wants a schedule.",
+        ),
+        use_speed: bool = option(False, flag, "Estimate d with SPEED."),
+        stochastic_rounding: bool = STOCHASTIC_ROUNDING,
+        fused_back_pass: bool = FUSED_BACK_PASS,
+        use_cautious: bool = option(
+            False, flag, "Drop movement that opposes the update (arXiv:2411.16085)."
+        ),
+        use_grams: bool = option(
+            False, flag, "Give the movement the update's sign (arXiv:2412.17107)."
+        ),
+        use_adopt: bool = option(
+            False, flag, "Normalise by the previous second moment (arXiv:2411.02853)."
+        ),
+        use_orthograd: bool = option(False, flag, "Step across the weights (arXiv:2501.04697)."),
+        use_focus: bool = option(
+            False, flag, "Sign updates, drawn to the weights' average (arXiv:2501.12243)."
+        ),
+        *,
+        use_muon_pp: bool = option(
+            False, flag, "Orthogonalise the updates of matrices. Behaviour 1.9 only."
+        ),
+        behaviour: str = option(
+            "2.0", _behaviour, "Follow prodigy-plus-schedule-free 2.0 or 1.9.", Scope.SHARED
+        ),
+        stats_dtype: torch.dtype | str | None = option(
+            None,
+            optional(ranges.dtype),
+            "Precision of the statistics behind d, and of Muon. None means bfloat16 for float32 "
+            "and bfloat16 parameters, as published.",
+        ),
+        d_max: float | None = step_size.ceiling(Scope.GROUP),
+        **common: Unpack[KeywordOptions],
+    ) -> None: ...

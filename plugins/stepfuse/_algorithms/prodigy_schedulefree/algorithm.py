@@ -1,0 +1,140 @@
+"""Prodigy + Schedule-Free's coefficients, and each group's running values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stepfuse._algorithms.parts import average, distance, estimate, step_size
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
+from stepfuse._language.scalars import Number, Scalar, scalar, total, where
+from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
+from stepfuse._optimizer.run import Group
+from stepfuse._state.blocks import Slot
+
+from . import adoption
+from .conflicts import Conflicts
+from .rule import update
+
+
+class ProdigyScheduleFreeAlgorithm(Algorithm):
+    uses = (step_size.StepSize, Conflicts, average.ScheduleFree, distance.Distance)
+    sums = ("a", "b", "moved")
+    running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step
+    state_saving_flags = ("zero_start", "frozen")
+    published = Published(adoption.wrote, adoption.adopt)
+    rule = staticmethod(update)
+
+    def start(self, group: Group) -> None:
+        first = self.run.groups[0]
+        if group is first or first["split_groups"]:
+            group.update(dict.fromkeys(estimate.RUNNING, 0.0), d=group["d0"], d_prev=group["d0"])
+        elif group["d_max"] != first["d_max"]:
+            raise OptionError("With split_groups=False all groups share d, and so d_max.")
+        else:
+            group.update({key: first[key] for key in estimate.RUNNING})
+        group.update(k=1, effective_lr=group["lr"])
+
+    def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> bool:
+        return distance.starts_at_zero(state)
+
+    def coefficients(self, group: Group, phase: bool) -> Coefficients:
+        settings, step = _estimate(group), group["k"]
+        beta1, beta2 = group["betas"]
+        if group["use_bias_correction"]:
+            beta2 = 1 - (1 - beta2) / (1 - beta2**step)
+        d, h = scalar(group["d"]), self._step_size(group)
+        numbers: dict[str, Number] = {
+            "d": d,
+            "h": h,
+            "eps": group["eps"] or 0.0,
+            "decay": group["weight_decay"],
+            "m_mix": 1 - beta1,
+            "limit": step**0.25,
+            "beta3": settings.memory,
+            "gamma": settings.weight(d),
+            "speed_mix": step**-0.75,
+        }
+        if settings.legacy:
+            tau = 1.0 if group["use_speed"] else where(d <= group["d0"], 50.0, 1.0)
+            shrink = scalar(group["d_prev"]) / d
+            numbers.update(v_keep=beta2 * (shrink * shrink), v_mix=1 - beta2)
+            numbers.update(v_scale=1.0, v_unscale=1.0)
+            numbers.update(tau=tau, atan_scale=tau)
+        else:
+            numbers.update(v_keep=beta2, v_mix=(1 - beta2) * d * d, v_scale=d * d, v_unscale=1 / d)
+            numbers.update(tau=1.0, atan_scale=4 / math.pi)
+        if group["use_schedulefree"]:
+            mix, xi, _ = average.mixing(group, h, group["schedulefree_c"])
+            numbers.update(average_mix=mix, xi=xi, h_xi=h * xi)
+        flags = {
+            "legacy": settings.legacy,
+            "zero_start": phase,
+            "frozen": settings.frozen,
+            "atan2": group["eps"] is None,
+            "decays": group["weight_decay"] != 0,
+            "decay_by_lr": group["weight_decay_by_lr"],
+            "stable": group["use_stableadamw"],
+            "muon": group["use_muon_pp"] and not group["use_focus"],
+        }
+        flags |= {key: group[key] for key in ("factored", "factored_fp32", "stats_dtype")}
+        for name in ("schedulefree", "speed", "cautious", "grams", "adopt", "orthograd", "focus"):
+            flags[name] = group[f"use_{name}"]
+        return Coefficients(flags, numbers)
+
+    def _step_size(self, group: Group) -> Scalar:
+        groups, d = self.run.groups, scalar(group["d"])
+        averaged = group["split_groups"] and group["split_groups_mean"] and len(groups) > 1
+        if averaged and groups[0]["k"] > 1:
+            d = len(groups) / total([1 / scalar(other["d"]) for other in groups])
+        warm_up = _rectifier(group["betas"][1], group["k"]) if group["use_bias_correction"] else 1
+        return d * float(group["lr"] * warm_up)
+
+    def close(self, totals: Totals) -> None:
+        groups = self.run.groups
+        for group, moved in zip(groups, totals["moved"], strict=True):
+            group["effective_lr"] = group["lr"]
+            if group["use_schedulefree"]:
+                _, xi, grown = average.mixing(
+                    group, self._step_size(group), group["schedulefree_c"]
+                )
+                group["weight_sum"] = where(moved > 0, grown, group["weight_sum"])
+                group["effective_lr"] = group["lr"] * xi
+
+        a = [
+            _estimate(group).weight(scalar(group["d"])) * share
+            for group, share in zip(groups, totals["a"], strict=True)
+        ]
+        b = totals["b"]
+        if groups[0]["split_groups"]:
+            results = [_estimate(x[0]).advance(*x) for x in zip(groups, a, b, strict=True)]
+        else:
+            shared = _estimate(groups[0]).advance(groups[0], total(a), total(b))
+            results = [shared] * len(groups)
+        for group, result in zip(groups, results, strict=True):
+            if _estimate(group).frozen:
+                self.run.states.drop(group["params"], "p0", "s")
+            group.update(result, k=group["k"] + 1)
+
+
+def _rectifier(beta2: float, step: int) -> float:
+    """RAdam's factor on the step size (Liu et al., arXiv:1908.03265)."""
+    limit = 2 / (1 - beta2) - 1
+    rho = limit - 2 * step * beta2**step / (1 - beta2**step)
+    if rho <= 4:
+        return 0.0
+    return math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho))
+
+
+def _estimate(group: Group) -> estimate.Estimate:
+    return estimate.Estimate(
+        group["d0"],
+        group["d_max"],
+        memory=float(group["betas"][1] ** 0.5 if group["beta3"] is None else group["beta3"]),
+        coefficient=group["d_coef"],
+        limiter=group["d_limiter"],
+        speed=group["use_speed"],
+        legacy=group["behaviour"] == "1.9",
+        frozen=0 < group["prodigy_steps"] <= group["k"],
+    )

@@ -1,0 +1,119 @@
+"""What follows from a public class's signature: its constructor, its help and its checks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar, get_type_hints
+
+from stepfuse._errors import OptionError
+
+from .algorithm import Algorithm
+from .options import COMMON, Option, Scope
+from .run import Group
+from .spelling import objection
+
+Class = TypeVar("Class", bound=type[Any])
+
+# Keys that torch's schedulers, tools and optimizers put in groups, some close to an option's name.
+_TORCH_KEYS = {
+    *("params", "param_names", "initial_lr", "max_momentum", "base_momentum"),
+    "decoupled_weight_decay",
+}
+
+
+@dataclass(frozen=True)
+class Declaration:
+    #: In messages and checkpoints.
+    name: str
+    algorithm: type[Algorithm]
+    options: Mapping[str, Option]
+    #: The optimizers to point to when an option or a checkpoint is not this one's.
+    family: Sequence[Declaration] = ()
+
+    def names(self, *scopes: Scope) -> list[str]:
+        return [name for name, option in self.options.items() if option.scope in scopes]
+
+    def defaults(self, *scopes: Scope) -> Group:
+        return {name: self.options[name].default for name in self.names(*scopes)}
+
+    def objections(self, keys: Iterable[str], *, in_group: bool = False) -> list[str]:
+        """What is wrong with each key that is not an option."""
+        unknown = [key for key in keys if key not in self.options]
+        unknown = [key for key in unknown if not (in_group and key in _TORCH_KEYS)]
+        # A host may use for a key of its own what another optimizer does not keep in groups.
+        scopes = (Scope.GROUP, Scope.SHARED) if in_group else Scope
+        others = {other.name: other.names(*scopes) for other in self.family if unknown}
+        valid = self.names(*scopes, Scope.OPTIMIZER)
+        found = (objection(key, self.name, valid, others, in_group) for key in unknown)
+        return list(filter(None, found))
+
+    def checked(self, given: Mapping[str, Any], *, in_group: bool = False) -> Group:
+        """``given`` with each option in its clean form. Raises `OptionError`."""
+        # A group may be handed on from an optimizer like this one, running values and all.
+        handed_on = in_group and given.get("algorithm") == self.name
+        if not handed_on and (objections := self.objections(given, in_group=in_group)):
+            raise OptionError("\n".join(objections))
+        return {
+            key: self.options[key].check(key, value) if key in self.options else value
+            for key, value in given.items()
+        }
+
+
+def runs(algorithm: type[Algorithm]) -> Callable[[Class], Class]:
+    """Make a public optimizer of a class whose ``__init__`` only declares options.
+
+    The constructor passes on whatever it is given, and the docstring gains the options' help.
+    """
+
+    def complete(cls: Any) -> Any:
+        signature, hints = inspect.signature(cls.__init__), get_type_hints(cls.__init__)
+        options = {
+            name: replace(parameter.default, annotation=hints[name])
+            for name, parameter in signature.parameters.items()
+            if isinstance(parameter.default, Option)
+        }
+        options |= {name: option for name, option in COMMON.items() if name not in options}
+
+        @functools.wraps(cls.__init__)
+        def construct(self: Any, *args: Any, **kwargs: Any) -> None:
+            given = signature.bind(self, *args, **kwargs).arguments
+            del given["self"]
+            params, keywords = given.pop("params"), given.pop("common", {})
+            super(cls, self).__init__(params, {**given, **keywords})
+
+        vars(construct).update(__signature__=_with_plain_defaults(signature))
+        construct.__doc__ = None
+        cls.__init__ = construct
+        cls.__doc__ = _with_help(inspect.cleandoc(cls.__doc__ or ""), options)
+        cls.declaration = Declaration(cls.__name__, algorithm, options)
+        return cls
+
+    return complete
+
+
+def introduce(classes: Sequence[Any]) -> None:
+    """Let these optimizers name each other in their errors."""
+    family = tuple(cls.declaration for cls in classes)
+    for cls in classes:
+        cls.declaration = replace(cls.declaration, family=family)
+
+
+def _with_plain_defaults(signature: inspect.Signature) -> inspect.Signature:
+    return signature.replace(
+        parameters=[
+            each.replace(default=each.default.default) if isinstance(each.default, Option) else each
+            for each in signature.parameters.values()
+        ]
+    )
+
+
+def _with_help(doc: str, options: Mapping[str, Option]) -> str:
+    entries = ["params: Tensors, or groups of them."]
+    entries += [f"{name} (default {x.default!r}): {x.help}" for name, x in options.items()]
+    wrap = textwrap.TextWrapper(92, initial_indent=" " * 4, subsequent_indent=" " * 8).fill
+    about, heading, example = doc.partition("Example:")
+    return "\n".join([about.rstrip(), "", "Args:", *map(wrap, entries), "", heading + example])

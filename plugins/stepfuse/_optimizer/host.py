@@ -1,0 +1,30 @@
+"""The host interface: all that a trainer's adapter may use, besides the public classes."""
+
+from stepfuse._devices import chunks
+from stepfuse._errors import OptionError
+from stepfuse._state.checkpoint import STEPPED
+from stepfuse._torch import Caller, callers, copy_each
+
+from .declaration import Declaration
+from .hosting import Controls, Host
+from .optimizer import Optimizer
+from .options import Option, Scope
+from .readings import ADAM_SIZED
+from .spelling import nearest
+
+__all__ = [
+    "ADAM_SIZED",
+    "STEPPED",
+    "Caller",
+    "Controls",
+    "Declaration",
+    "Host",
+    "Optimizer",
+    "Option",
+    "OptionError",
+    "Scope",
+    "callers",
+    "chunks",
+    "copy_each",
+    "nearest",
+]

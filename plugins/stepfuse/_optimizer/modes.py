@@ -1,0 +1,72 @@
+"""Train and eval: which weights are in the parameters."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from stepfuse._torch import is_in_backward
+
+from .algorithm import Algorithm
+from .part import Average
+
+T = TypeVar("T")
+
+
+class Modes:
+    """An algorithm without an average is always in training."""
+
+    def __init__(self, algorithm: Algorithm, spare_device: str | None) -> None:
+        self.average = next((x for x in algorithm.parts if isinstance(x, Average)), None)
+        self._run, self._spare_device = algorithm.run, spare_device
+        self._loaded_in_eval = False  # as against put there by the trainer
+
+    @property
+    def training(self) -> bool:
+        return self.average is None or all(group["train_mode"] for group in self._run.groups)
+
+    def train(self) -> None:
+        for group in self._run.groups:
+            if self.average is not None and not group["train_mode"]:
+                self.average.show_training_point(group)
+                group["train_mode"] = True
+
+    def eval(self) -> None:
+        self._loaded_in_eval = False
+        for group in self._run.groups:
+            if self.average is not None and group["train_mode"] and self.average.applies_to(group):
+                self.average.show_average(group, self._spare_device)
+                group["train_mode"] = False
+
+    def rescale_average(self, function: Callable[[], T]) -> T:
+        """`Average.rescale`, in either mode."""
+        if self.average is None:
+            return function()
+        was_training = self.training
+        self.train()
+        result = self.average.rescale(function)
+        if not was_training:
+            self.eval()
+        return result
+
+    def note_load(self) -> None:
+        self._loaded_in_eval = not self.training
+
+    def require_training(self) -> None:
+        """Raise if no tensor may be updated now."""
+        # Backward still needs the weights that the forward pass saw.
+        if self._loaded_in_eval and not is_in_backward():
+            self._loaded_in_eval = False
+            if not self.training:
+                self._run.optimizer.train()
+                warnings.warn(
+                    "This state was saved in eval mode, so this step's gradients were taken at the "
+                    "averaged weights. For an exact resume, call optimizer.train() after loading.",
+                    stacklevel=1,
+                )
+        if not self.training:
+            raise RuntimeError(
+                f"{self._run.name} is in eval mode, so the parameters hold the averaged "
+                "weights. Call optimizer.train() before the forward pass."
+            )

@@ -1,0 +1,66 @@
+"""Behaviour outside the rule, in pieces that algorithms can share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar, TypeVar
+
+from torch import Tensor
+
+from stepfuse._state.loading import SavedGroup
+
+from .readings import Finding, Reading
+from .run import Group, Run
+
+T = TypeVar("T")
+
+
+class Part:
+    """Each method does nothing here. A part's is called before its algorithm's of that name."""
+
+    #: The values of a group that multiply ``lr`` to give the rate applied.
+    rate_factors: ClassVar[tuple[str, ...]] = ()
+    #: State that a tensor has only at times, and that no rule declares.
+    set_aside: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def resolve(self, defaults: Group) -> None:
+        """Check or change what depends on several of the constructor's options."""
+
+    def start(self, group: Group) -> None:
+        """Look at a new group."""
+
+    def prepare(self, params: list[Tensor]) -> None:
+        """Look at tensors before their first step. Only here may the host read the device."""
+
+    def resume(self, saved: SavedGroup) -> None:
+        """Check or edit a saved group, ours or adopted, once it has all its options."""
+
+    def diagnose(self, now: list[Reading], before: list[Reading], step: int) -> Iterator[Finding]:
+        """What the period that ended at ``step``, and any before it, show to be wrong."""
+        return iter(())
+
+
+class Average(Part, ABC):
+    """A part that evaluates other weights than it trains. Groups then have a ``train_mode``."""
+
+    @abstractmethod
+    def applies_to(self, group: Group) -> bool: ...
+
+    @abstractmethod
+    def show_average(self, group: Group, spare_device: str | None) -> None:
+        """Put the average in the parameters. The training weights wait on ``spare_device``."""
+
+    @abstractmethod
+    def show_training_point(self, group: Group) -> None: ...
+
+    @abstractmethod
+    def rescale(self, function: Callable[[], T]) -> T:
+        """Show the average to a function that scales whole tensors, and have the rest follow."""
+
+    @abstractmethod
+    def follow_overwrites(self, before: Mapping[Tensor, Tensor]) -> None:
+        """Restart the average of each weight that has been overwritten since ``before``."""

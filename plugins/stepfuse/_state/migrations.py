@@ -1,0 +1,30 @@
+"""Brings what earlier releases saved to today's form."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .loading import SavedGroup
+
+FORMAT_VERSION = 1
+#: Where a pickled optimizer has the options that are not in its groups.
+PICKLED_SETTINGS = "_execution"
+
+
+def upgrade(saved: SavedGroup) -> None:
+    """Each new format adds its step here. A published release's state counts as format 0."""
+    version = saved.values.get("format_version", 0)
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This state has format {version}, and this stepfuse reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade stepfuse."
+        )
+    saved.values["format_version"] = FORMAT_VERSION
+
+
+def take_settings(pickled: dict[str, Any]) -> dict[str, Any]:
+    """Remove a pickled optimizer's settings from its attributes, and return them."""
+    settings = dict(pickled.pop(PICKLED_SETTINGS))
+    if "_draws" in pickled:  # Kron's, in the first release
+        settings["draws"] = pickled.pop("_draws")
+    return settings
