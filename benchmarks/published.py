@@ -33,6 +33,16 @@ def adan(params: Any, **options: Any) -> Any:
     return DAdaptAdan(params, **options)
 
 
+def adamw(params: Any, **options: Any) -> Any:
+    return torch.optim.AdamW(params, **options)
+
+
+def lion(params: Any, **options: Any) -> Any:
+    from lion_pytorch import Lion
+
+    return Lion(params, **options)
+
+
 def _timm(module: str) -> Any:
     """One of timm's optimizer modules, without the package's need for torchvision."""
     if "timm" not in sys.modules:
@@ -65,6 +75,10 @@ def _fairseq(module: str) -> Any:
 
 def nag(params: Any, **options: Any) -> Any:
     return _fairseq("nag").NAG(params, **options)
+
+
+def fairseq_adam(params: Any, **options: Any) -> Any:
+    return _fairseq("adam").Adam(params, **options)
 
 
 def fairseq_adafactor(params: Any, **options: Any) -> Any:

@@ -33,6 +33,10 @@ class Case(NamedTuple):
 _NAG = {"lr": 1e-3, "momentum": 0.9}
 _ONE_DIAG = {"memory_save_mode": "one_diag"}
 CASES = {
+    "adamw": Case(stepfuse.AdamW, published.adamw),
+    "adamw-bf16": Case(stepfuse.AdamW, published.adamw, torch.bfloat16),
+    "adamw-fused": Case(stepfuse.AdamW, partial(published.adamw, fused=True)),
+    "lion": Case(stepfuse.Lion, published.lion),
     "auto": Case(stepfuse.Auto, published.prodigy),
     "auto-bf16": Case(stepfuse.Auto, published.prodigy, torch.bfloat16),
     "prodigy": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy),

@@ -22,6 +22,8 @@ from stepfuse._language.operations import Op
 Make = Callable[..., Any]
 
 OPTIMIZERS: dict[str, Make] = {
+    "AdamW": stepfuse.AdamW,
+    "Lion": stepfuse.Lion,
     "Prodigy + Schedule-Free": stepfuse.ProdigyPlusScheduleFree,
     "Prodigy": stepfuse.Prodigy,
     "D-Adapt Adan": stepfuse.DAdaptAdan,

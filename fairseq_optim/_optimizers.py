@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch.distributed as dist
 from fairseq.optim import register_optimizer
+from torch import Tensor
 
 import stepfuse
 
 from . import _configs
 from ._adapter import Adapter
+from ._flags import numbers
 
 
 @register_optimizer("auto", dataclass=_configs.AutoConfig)
@@ -28,6 +31,35 @@ class StepfuseProdigyScheduleFree(Adapter):
 class StepfuseProdigy(Adapter):
     core = stepfuse.Prodigy
     self_tuning = True
+
+
+@register_optimizer("stepfuse_adam", dataclass=_configs.AdamConfig)
+class StepfuseAdam(Adapter):
+    core = stepfuse.AdamW
+
+    @property
+    def optimizer_config(self) -> dict[str, Any]:
+        if self.cfg.fp16_adam_stats:
+            raise ValueError("stepfuse_adam keeps its moments in float32. Drop --fp16-adam-stats.")
+        config = super().optimizer_config
+        if isinstance(config["betas"], str):
+            config["betas"] = tuple(numbers(config["betas"]))
+        return config
+
+    def average_params(self) -> None:
+        """For BMUF's ``--average-sync``, under which the built-in averages its moments too."""
+
+        def mean_over_ranks(moment: Tensor) -> Tensor:
+            share = moment / dist.get_world_size()
+            dist.all_reduce(share)
+            return share
+
+        self.controls.edit_state(("exp_avg", "exp_avg_sq"), mean_over_ranks)
+
+
+@register_optimizer("lion", dataclass=_configs.LionConfig)
+class StepfuseLion(Adapter):
+    core = stepfuse.Lion
 
 
 @register_optimizer("stepfuse_nag", dataclass=_configs.NAGConfig)

@@ -99,7 +99,7 @@ def refuse_distributed_modes(cfg: Any, choice: Choice) -> None:
             cfg.common.model_parallel_size > 1 and not elementwise,
             "--model-parallel-size",
             one_d if adapter.self_tuning else needs_whole,
-            "Use stepfuse_nag, or data parallelism",
+            "Use stepfuse_adam, lion or stepfuse_nag, or data parallelism",
         ),
         (
             adapter.self_tuning and cfg.optimization.use_bmuf,

@@ -3,9 +3,11 @@
 from ._optimizers import (
     NAG,
     Adafactor,
+    AdamW,
     AutoScheduleFree,
     DAdaptAdan,
     Kron,
+    Lion,
     Prodigy,
     ProdigyPlusScheduleFree,
 )
@@ -13,9 +15,11 @@ from ._optimizers import (
 __all__ = [
     "NAG",
     "Adafactor",
+    "AdamW",
     "AutoScheduleFree",
     "DAdaptAdan",
     "Kron",
+    "Lion",
     "Prodigy",
     "ProdigyPlusScheduleFree",
 ]

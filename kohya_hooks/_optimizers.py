@@ -5,6 +5,18 @@ import stepfuse
 from ._adapter import Kohya, KohyaWithAdafactor
 
 
+class AdamW(stepfuse.AdamW):
+    """`stepfuse.AdamW`."""
+
+    _host_class = Kohya
+
+
+class Lion(stepfuse.Lion):
+    """`stepfuse.Lion`."""
+
+    _host_class = Kohya
+
+
 class ProdigyPlusScheduleFree(stepfuse.ProdigyPlusScheduleFree):
     """`stepfuse.ProdigyPlusScheduleFree`. Kohya knows by this name to call ``eval()``."""
 

@@ -5,7 +5,17 @@ from functools import partial
 
 import torch
 
-from stepfuse import NAG, Adafactor, Auto, DAdaptAdan, Kron, Prodigy, ProdigyPlusScheduleFree
+from stepfuse import (
+    NAG,
+    Adafactor,
+    AdamW,
+    Auto,
+    DAdaptAdan,
+    Kron,
+    Lion,
+    Prodigy,
+    ProdigyPlusScheduleFree,
+)
 
 _prodigy = partial(ProdigyPlusScheduleFree, d0=1e-3)
 _legacy = partial(_prodigy, behaviour="1.9")
@@ -16,6 +26,8 @@ PLAIN = {
     "nag": partial(NAG, lr=0.02, momentum=0.9),
     "adafactor": partial(Adafactor, lr=0.02),
     "adan": partial(DAdaptAdan, d0=1e-3),
+    "adamw": partial(AdamW, lr=0.02),
+    "lion": partial(Lion, lr=0.02),
     "kron": partial(Kron, lr=0.02, memory_save_mode="one_diag"),
     "auto": partial(Auto, d0=1e-4),
 }
@@ -39,6 +51,9 @@ ALL = {
     "nag-decay": partial(PLAIN["nag"], weight_decay=0.1),
     "adafactor-relative": partial(Adafactor, betas=(0.9,), caution=True, weight_decay=0.1),
     "adafactor-fairseq": partial(Adafactor, lr=0.1, behaviour="fairseq", beta1=0.9),
+    "adamw-amsgrad": partial(AdamW, lr=0.02, amsgrad=True, eps=0, weight_decay=0),
+    "adamw-fairseq": partial(AdamW, lr=0.02, behaviour="fairseq"),
+    "lion-decay": partial(Lion, lr=0.02, weight_decay=0.002, decoupled_weight_decay=True),
     "adan-no_prox": partial(PLAIN["adan"], no_prox=True),
     "kron-triangular": partial(
         Kron,

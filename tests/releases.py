@@ -67,8 +67,17 @@ transformers = _runs("Adafactor", "transformers_adafactor")
 fairseq = _runs("Adafactor", "fairseq_adafactor", scale_parameter=False)
 kron = _runs("Kron", "kron", lr=0.05)
 nag = _runs("NAG", "nag", lr=0.02, momentum=0.9)
+adamw = _runs("AdamW", "adamw", lr=0.05)
+adam = _runs("AdamW", "fairseq_adam", lr=0.05, eps=1e-2)
+lion = _runs("Lion", "lion", lr=0.02)
 
 LIVE = [
+    *(adamw(dtype) for dtype in (F32, BF16)),
+    adamw(amsgrad=True, maximize=True, betas=(0.8, 0.5), eps=1e-2, foreach=True),
+    adamw(fused=True, weight_decay=0.3),
+    adam(weight_decay=0.1),
+    lion(),
+    lion(betas=(0.8, 0.9), weight_decay=0.5),
     *(schedulefree(dtype, mode) for dtype in (F32, BF16) for mode in ("train", "eval")),
     schedulefree(split_groups=False, factored=False, weight_decay=0.1, prodigy_steps=4),
     schedulefree(split_groups_mean=True, schedulefree_c=20, eps=None, prodigy_steps=7),

@@ -106,8 +106,10 @@ def state_bytes(optimizer):
         (stepfuse.DAdaptAdan, published.adan),
         (stepfuse.Kron, published.kron),
         (stepfuse.NAG, published.nag),
+        (stepfuse.AdamW, published.adamw),
+        (stepfuse.Lion, published.lion),
     ],
-    ids=["prodigy", "classic", "adafactor", "adan", "kron", "nag"],
+    ids=["prodigy", "classic", "adafactor", "adan", "kron", "nag", "adamw", "lion"],
 )
 def test_state_is_no_larger_than_the_published_optimizers(ours, theirs, dtype):
     sizes = []

@@ -157,7 +157,7 @@ def drop_last_tensor(saved):
 
 WRONG = {
     "saved by stepfuse's (Kron|NAG)": other_algorithm,
-    "outside stepfuse": lambda make: begun(torch.optim.AdamW)[0].state_dict(),
+    "outside stepfuse": lambda make: begun(torch.optim.Adamax)[0].state_dict(),
     "not an optimizer's state": lambda make: torch.nn.Linear(2, 2).state_dict(),
     r"groups of \[2\] tensors": lambda make: begun(make, SHAPES[:2])[0].state_dict(),
     r"parameter 2, of shape \(40, 3\)": lambda make: begun(make, [(), (7,), (3, 40)])[

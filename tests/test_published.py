@@ -142,6 +142,55 @@ def test_adan(sizes, options, zero_first):
     )
 
 
+@settings(max_examples=30)
+@given(
+    shapes,
+    some_of(betas=(0.5, 0.6), eps=1e-2, weight_decay=0.5, amsgrad=True, maximize=True, fused=True),
+    st.booleans(),
+)
+def test_adamw(sizes, options, zero_first):
+    assert_close(
+        lambda groups: stepfuse.AdamW(groups, 0.01, **options),
+        lambda groups: published.adamw(groups, lr=0.01, **options),
+        sizes,
+        1e-4,
+        zero_first=zero_first,
+    )
+
+
+@settings(max_examples=15)
+@given(shapes, some_of(betas=(0.5, 0.6), eps=1e-2, amsgrad=True), st.sampled_from([0, 0.5]))
+def test_fairseqs_adam(sizes, options, decay):
+    options = {"lr": 0.01, "weight_decay": decay, **options}
+    assert_close(
+        lambda groups: stepfuse.AdamW(groups, behaviour="fairseq", **options),
+        lambda groups: published.fairseq_adam(groups, **options),
+        sizes,
+        1e-4,
+    )
+
+
+@settings(max_examples=25)
+@given(
+    shapes,
+    some_of(weight_decay=0.02, decoupled_weight_decay=True),
+    st.sampled_from([(0.9, 0.99), (0.5, 0.6), (0, 1)]),
+    st.booleans(),
+)
+def test_lion(sizes, options, betas, zero_first):
+    def halved(optimizer):  # as by a schedule, which decoupled decay follows
+        optimizer.param_groups[1]["lr"] /= 2
+        return optimizer
+
+    assert_close(
+        lambda groups: halved(stepfuse.Lion(groups, 0.01, betas, use_triton=True, **options)),
+        lambda groups: halved(published.lion(groups, lr=0.01, betas=betas, **options)),
+        sizes,
+        1e-4,
+        zero_first=zero_first,
+    )
+
+
 class GlobalDraws:
     """The probes that timm draws, given that both run from the same global seed."""
 

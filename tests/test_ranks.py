@@ -21,6 +21,7 @@ SHARDABLE = [
     for name in ALL
     if not name.startswith(("auto", "kron")) and not ALL[name].keywords.get("use_muon_pp")
 ]
+DEFAULTS = [name for name in SHARDABLE if name in PLAIN]
 
 
 def on_ranks(function, *args, count=2):
@@ -149,7 +150,7 @@ def _follows_one_process(engine, names):
 
 @pytest.mark.parametrize(
     ("engine", "names", "count"),
-    [("ddp", [*PLAIN], 2), ("zero", [*ALL], 2), ("fsdp", SHARDABLE, 2), ("fsdp", SHARDABLE[:5], 3)],
+    [("ddp", [*PLAIN], 2), ("zero", [*ALL], 2), ("fsdp", SHARDABLE, 2), ("fsdp", DEFAULTS, 3)],
     ids=["ddp", "zero", "fsdp", "fsdp-on-three"],
 )
 def test_ranks_give_the_result_of_one_process(engine, names, count):
@@ -173,7 +174,7 @@ def test_hybrid_sharding():
 
 def _counts_collectives():
     for engine in ("zero", "fsdp"):
-        for name in SHARDABLE[:5]:
+        for name in DEFAULTS:
             counts = []
             for layers in (1, 12):
                 model, optimizer = build(engine, name, layers)
@@ -194,7 +195,7 @@ def test_collectives_do_not_grow_with_the_tensors():
 
 
 def _guards_and_rounds():
-    for name in SHARDABLE[:5]:
+    for name in DEFAULTS:
         model, optimizer = build("fsdp", name)
         train(model, optimizer, range(2))
         before = weights(model)
@@ -221,7 +222,7 @@ def test_shards_skip_a_bad_gradient_together_and_round_without_bias():
     on_ranks(_guards_and_rounds)
 
 
-RESUMED = [*SHARDABLE[:5], "prodigy-ortho-grams", "classic-sliced"]
+RESUMED = [*DEFAULTS, "prodigy-ortho-grams", "classic-sliced"]
 
 
 def _saves(engine, folder, mode):
@@ -386,7 +387,7 @@ def _flat_shards():
         for name in ("prodigy", "adafactor", "kron"):
             with pytest.raises(ValueError, match="flat shards"):
                 PLAIN[name](flat(originals).parameters())
-        for name in ("classic", "adan", "nag"):
+        for name in ("classic", "adan", "nag", "adamw", "lion"):
             model, whole = flat(originals), Model()
             optimizer, reference = PLAIN[name](model.parameters()), PLAIN[name](whole.parameters())
             train(model, optimizer, range(6))

@@ -14,6 +14,8 @@ from cases import assert_same
 from forking import ranks_on_loopback, run_ranks
 
 RATES = {
+    "stepfuse_adam": "--lr 0.01",
+    "lion": "--lr 0.003",
     "auto": "--lr 1 --d0 1e-4",
     "prodigy_schedulefree": "--lr 1 --d0 1e-3",
     "prodigy": "--lr 1 --d0 1e-3",

@@ -1,5 +1,6 @@
 """The installed commands, each in a new interpreter, as a user types them."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -95,6 +96,14 @@ def test_the_demo_learns_in_both_halves(tmp_path):
     assert int(re.search(r"(\d+)% saved", result.stdout)[1]) > 80
     assert "identical to unfused" in result.stdout
     assert (tmp_path / "lora.pt").exists()
+
+
+@pytest.mark.kernels
+def test_the_demo_runs_on_the_kernels_or_says_at_once_why_not():
+    line = "stepfuse demo --optimizer stepfuse_adam --backend triton --updates 2 --lora-steps 2"
+    assert "identical to unfused" in shell(line).stdout
+    refused = shell(line, env={**os.environ, "TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""})
+    assert (refused.stdout, "set TRITON_INTERPRET=1" in refused.stderr) == ("", True)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""stepfuse_nag and stepfuse_adafactor beside the built-ins that they replace."""
+"""stepfuse_adam, stepfuse_nag and stepfuse_adafactor beside the built-ins that they replace."""
 
 import re
 from pathlib import Path
@@ -17,7 +17,7 @@ SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 4"
 
 def assert_follows(ours, theirs, start):
     got, want, before = (live(load(folder)["model"]) for folder in (ours, theirs, start))
-    # The gradient of an attention key's bias is rounding error, which Adafactor amplifies.
+    # The gradient of an attention key's bias is rounding error, which Adam and Adafactor amplify.
     keys = [key for key in want if not key.endswith("k_proj.bias")]
     error = torch.cat([(got[key] - want[key]).flatten() for key in keys]).norm()
     assert error < 1e-3 * torch.cat([(want[key] - before[key]).flatten() for key in keys]).norm()
@@ -27,6 +27,8 @@ def assert_follows(ours, theirs, start):
     ("name", "flags"),
     [
         ("nag", "--lr 0.05 --weight-decay 0.01 --clip-norm 1"),
+        ("adam", "--lr 0.003"),
+        ("adam", "--lr 0.003 --adam-betas '(0.9, 0.98)' --adam-eps 1e-3 --weight-decay 0.1"),
         ("adafactor", "--lr 0.003"),
         ("adafactor", "--lr 0.003 --beta1 0.9 --wd 0.1 --adafactor-eps '(1e-20, 1e-3)'"),
     ],
@@ -65,6 +67,16 @@ def test_takes_over_from_a_published_optimizer_in_a_users_wrapper(theirs, ours, 
     (got, d), (want, their_d) = state(switched), state(unbroken)
     assert (got[key] - want[key]).norm() < 0.01 * (want[key] - before).norm()
     assert d == pytest.approx(their_d, rel=0.01)
+
+
+def test_under_bmuf_adams_moments_are_averaged_as_the_built_ins_are(data, tmp_path):
+    flags = "--lr 0.003 --activation-fn gelu --use-bmuf --average-sync --global-sync-iter 2"
+    flags += " --warmup-iterations 0 --block-momentum 0 --ddp-backend legacy_ddp"
+    moments = []
+    for name in ("adam", "stepfuse_adam"):
+        train(data, tmp_path / name, f"--optimizer {name} {flags}", 4, ranks=2)
+        moments.append(load(tmp_path / name)["last_optimizer_state"]["state"][0]["exp_avg"])
+    assert (moments[1] - moments[0]).norm() < 1e-3 * moments[0].norm()
 
 
 def test_takes_over_the_flat_state_that_fp16_saves(data, tmp_path):

@@ -1,6 +1,7 @@
 import argparse
 import dataclasses
 import inspect
+import pickle
 
 import pytest
 import torch
@@ -9,11 +10,12 @@ from commands import RATES, fairseq
 
 each_name = pytest.mark.parametrize("name", RATES)
 
-# Prodigy's fsdp_in_use is for a sharding that fairseq_optim refuses.
-NO_FLAG = {"fsdp_in_use"}
+# Prodigy's fsdp_in_use is for a sharding that fairseq_optim refuses, and a loss is not maximised.
+NO_FLAG = {"fsdp_in_use", "maximize"}
 # Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
 SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}
 HOST_DEFAULTS = {
+    "stepfuse_adam": {"behaviour": "fairseq", "weight_decay": 0.0},
     "prodigy_schedulefree": {"split_groups": False},
     "stepfuse_nag": {"momentum": 0.99},
     "stepfuse_adafactor": {
@@ -54,8 +56,12 @@ def test_every_switch_has_help_and_turns_both_ways(name):
     parser = argparse.ArgumentParser()
     adapter.add_args(parser)
     fields = dataclasses.fields(getattr(adapter, "__dataclass"))
-    assert [f.name for f in fields if not f.metadata.get("help")] == ["_name", "lr", "seed"]
-    for field in (field for field in fields if field.type is bool):
+    assert {f.name for f in fields if not f.metadata.get("help")} - {"tpu"} == {
+        "_name",
+        "lr",
+        "seed",
+    }
+    for field in (field for field in fields if field.type is bool and field.name != "tpu"):
         flag = field.name.replace("_", "-")
         assert getattr(parser.parse_args([f"--{flag}"]), field.name) is True
         off = [] if flag.startswith("no-") else [f"--no-{flag}"]
@@ -64,6 +70,22 @@ def test_every_switch_has_help_and_turns_both_ways(name):
 
 def test_help_lists_the_chosen_optimizers_flags():
     assert "--no-momentum-into-precond-update" in fairseq("train", "--optimizer kron --help")
+
+
+def test_stepfuse_adam_has_every_flag_and_default_of_the_built_in():
+    flags = ["--adam-betas", "(0.8, 0.9)", "--adam-eps", "1e-6", "--use-old-adam"]
+    for given in (["--adam-betas", "(0.9, 0.999)"], flags):
+        ours, theirs = built("stepfuse_adam", *given), built("adam", *given)
+        assert set(theirs.cfg) <= set(ours.cfg)
+        assert theirs.optimizer_config.items() <= ours.optimizer_config.items()
+    with pytest.raises(ValueError, match="Drop --fp16-adam-stats"):
+        built("stepfuse_adam", "--fp16-adam-stats")
+
+
+@each_name
+def test_a_config_can_be_pickled_for_each_ranks_process(name):
+    config = getattr(type(built(name)), "__dataclass")()
+    assert pickle.loads(pickle.dumps(config)) == config
 
 
 def test_values_reach_the_optimizer():

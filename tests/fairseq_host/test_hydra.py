@@ -42,6 +42,12 @@ def test_each_recipe_trains_with_each_optimizer(name, recipe, data, text, tmp_pa
     assert "WARNING" not in output
 
 
+def test_adams_betas_may_be_text_as_in_fairseqs_recipes(text, tmp_path):
+    overrides = "optimizer=stepfuse_adam \"optimizer.adam_betas='(0.8, 0.9)'\""
+    hydra("language_model", text, tmp_path, overrides)
+    assert load(tmp_path)["last_optimizer_state"]["param_groups"][0]["betas"] == (0.8, 0.9)
+
+
 def test_a_recipes_checkpoint_generates(data, tmp_path):
     hydra("translation", data, tmp_path, "")
     output = fairseq(

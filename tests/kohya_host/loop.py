@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 import cases
 
 SETTINGS = {
+    "AdamW": (0.01, ["weight_decay=0.1"]),
+    "Lion": (0.003, ["betas=0.9,0.95"]),
     "AutoScheduleFree": (1.0, ["d0=1e-4"]),
     "ProdigyPlusScheduleFree": (1.0, ["d0=1e-3"]),
     "Prodigy": (1.0, ["d0=1e-3", "d_coef=0.2"]),

@@ -136,7 +136,13 @@ def test_save_state_and_resume(name, script, calls_eval, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "package"),
-    [(PRODIGY, "prodigyplus"), ("Prodigy", "prodigyopt"), ("DAdaptAdan", "dadaptation")],
+    [
+        (PRODIGY, "prodigyplus"),
+        ("Prodigy", "prodigyopt"),
+        ("DAdaptAdan", "dadaptation"),
+        ("AdamW", "torch.optim"),
+        ("Lion", "lion_pytorch"),
+    ],
 )
 def test_resume_from_the_published_optimizers_state(name, package, tmp_path):
     # Two of the releases cannot give groups their own rates.

@@ -124,6 +124,7 @@ def test_each_shipped_config_is_clean_and_trains_fused(path, capsys):
     assert run.final[-1].any()
 
 
+ADAMW = 'optimizer_type = "kohya_hooks.AdamW"\n'
 PRODIGY = 'optimizer_type = "kohya_hooks.Prodigy"\nlearning_rate = 1\n'
 
 
@@ -139,6 +140,10 @@ PRODIGY = 'optimizer_type = "kohya_hooks.Prodigy"\nlearning_rate = 1\n'
         ("[optimizer]\n" + PRODIGY + "[network]\nunet_lr = 1e-4", 0, "a rate of 0.0001"),
         ('optimizer_type = "kohya_hooks.prodigy"', 1, 'as "kohya_hooks.Prodigy"'),
         ('optimizer_type = "SGDNesterov"', 0, 'as "kohya_hooks.NAG"'),
+        ('optimizer_type = "AdamW"', 0, 'as "kohya_hooks.AdamW"'),
+        (ADAMW + 'optimizer_args = ["fused=True", "amsgrad=True", "eps=0"]', 0, ": ok"),
+        (ADAMW + 'optimizer_args = ["use_triton=True"]', 1, "belongs to Lion"),
+        ('optimizer_type = "kohya_hooks.Lion"\noptimizer_args = ["eps=1"]', 1, "no option 'eps'"),
         ('optimizer_type = "AdamW8bit"', 1, "none of stepfuse's"),
         ("optimizer_type = kohya_hooks.Kron", 1, "line 1"),
     ],

@@ -38,6 +38,11 @@ def option(default: T, check: Check, help: str, scope: Scope = Scope.GROUP) -> T
     return cast(T, Option(default, check, help, scope))
 
 
+def ignored(default: T, reason: str) -> T:
+    """A switch of the published optimizer's that is accepted, so that its configs carry over."""
+    return option(default, optional(flag), f"Has no effect: {reason}", Scope.IGNORED)
+
+
 STOCHASTIC_ROUNDING = option(True, flag, "Round bfloat16 weights stochastically.")
 FUSED_BACK_PASS = option(
     False, flag, "Update during backward, and free the gradients.", Scope.OPTIMIZER

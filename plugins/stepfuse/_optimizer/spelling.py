@@ -20,7 +20,7 @@ _SYNONYMS = {
 }
 
 _ELSEWHERE = {
-    "torch.optim": ("amsgrad", "dampening", "maximize", "nesterov"),
+    "torch.optim": ("dampening", "nesterov"),
 }
 
 

@@ -6,6 +6,8 @@ import argparse
 import sys
 from pathlib import Path
 
+from stepfuse._drivers.backend import BACKENDS
+
 from . import demo, doctor, fairseq_setup
 from .errors import UserError
 
@@ -34,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
         "--corpus", type=Path, help="UTF-8 text to train on (default: Python's own documentation)"
     )
     show.add_argument("--optimizer", choices=demo.RECIPES, default="prodigy_schedulefree")
+    show.add_argument("--backend", choices=BACKENDS, default="auto", help="what runs the step")
     show.add_argument("--updates", type=_count, default=400, help="of fairseq-train (default: 400)")
     show.add_argument("--lora-steps", type=_count, default=100, help="(default: 100)")
     show.add_argument("--out", type=Path, help="a new folder to keep the data and weights in")
@@ -52,6 +55,8 @@ def main() -> None:
 
             sys.exit(check(args.config))
         else:
-            demo.run(args.corpus, args.optimizer, args.updates, args.lora_steps, args.out)
+            demo.run(
+                args.corpus, args.optimizer, args.backend, args.updates, args.lora_steps, args.out
+            )
     except (UserError, OSError) as error:
         sys.exit(f"stepfuse: {error}")

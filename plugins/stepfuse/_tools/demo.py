@@ -27,6 +27,8 @@ RECIPES = {
     "auto": Recipe("--lr 1", stepfuse.Auto),
     "prodigy_schedulefree": Recipe("--lr 1", partial(stepfuse.ProdigyPlusScheduleFree, d0=1e-5)),
     "prodigy": Recipe("--lr 1", stepfuse.Prodigy),
+    "stepfuse_adam": Recipe("--lr 1e-3", partial(stepfuse.AdamW, lr=1e-3)),
+    "lion": Recipe("--lr 3e-4", partial(stepfuse.Lion, lr=2e-4)),
     "stepfuse_nag": Recipe(
         "--lr 0.3 --momentum 0.9 --clip-norm 0.5", partial(stepfuse.NAG, lr=0.03, momentum=0.9)
     ),
@@ -46,9 +48,13 @@ _MODEL = (
 )
 
 
-def run(corpus: Path | None, optimizer: str, updates: int, steps: int, out: Path | None) -> None:
+def run(
+    corpus: Path | None, optimizer: str, backend: str, updates: int, steps: int, out: Path | None
+) -> None:
     if not (fairseq_setup.version("fairseq") and fairseq_setup.hook_installed()):
         raise UserError("The demo needs fairseq. Run `stepfuse setup fairseq` first.")
+    make = partial(RECIPES[optimizer].for_lora, backend=backend)
+    device = demo_lora.device_for(make)
     text = demo_corpus.split(demo_corpus.read(corpus))
     if out is not None and out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty. Give --out a new folder.")
@@ -58,14 +64,15 @@ def run(corpus: Path | None, optimizer: str, updates: int, steps: int, out: Path
         print(f"1/3 fairseq-preprocess on {corpus or 'the Python language reference'}", flush=True)
         _preprocess(folder, text)
         print(f"2/3 fairseq-train --optimizer {optimizer} {RECIPES[optimizer].flags}", flush=True)
-        first, best = _train(folder, optimizer, updates)
+        first, best = _train(folder, optimizer, backend, updates)
         print("3/3 a LoRA on text that the model has not seen", flush=True)
         checkpoint = folder / "checkpoint_best.pt"
-        lora = demo_lora.fine_tune(checkpoint, text, RECIPES[optimizer].for_lora, steps)
+        lora = demo_lora.fine_tune(checkpoint, text, make, steps, device)
 
+    processor = "GPU" if device.type == "cuda" else "CPU"
     saved = 1 - lora.fused_bytes / lora.unfused_bytes
     print(
-        f"\nLoss in bits per word, and times on this CPU, with {optimizer}\n"
+        f"\nLoss in bits per word, and times on this {processor}, with {optimizer}\n"
         f"  fairseq loss     {first:.2f} before (first updates) -> {best:.2f} after (held out)\n"
         f"  LoRA loss        {lora.before:.2f} before -> {lora.after:.2f} after (held out)\n"
         f"  LoRA step time   {lora.step_ms:.1f} ms with forward and fused backward; "
@@ -86,10 +93,10 @@ def _preprocess(folder: Path, text: dict[str, list[str]]) -> None:
         pass
 
 
-def _train(folder: Path, optimizer: str, updates: int) -> tuple[float, float]:
+def _train(folder: Path, optimizer: str, backend: str, updates: int) -> tuple[float, float]:
     """The first training loss logged, and the best validation loss."""
     flags = f"--optimizer {optimizer} {RECIPES[optimizer].flags} --max-update {updates}"
-    flags += f" --log-interval {1 if updates < 100 else 10}"
+    flags += f" --backend {backend} --log-interval {1 if updates < 100 else 10}"
     training, validation = [], []
     for line in _fairseq("train", f"data --save-dir . {_MODEL} {flags}", folder):
         if "| WARNING | stepfuse |" in line or "| ERROR | stepfuse |" in line:

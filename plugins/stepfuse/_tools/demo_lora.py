@@ -15,7 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from stepfuse._errors import OptionError
 from stepfuse._optimizer.optimizer import Optimizer
+
+from .errors import UserError
 
 _RANK = 8
 _BLOCK = 64  # tokens in a sample
@@ -59,7 +62,7 @@ class GradientMeter:
 
 
 class _Run:
-    def __init__(self, checkpoint: Path, text: dict[str, list[str]]) -> None:
+    def __init__(self, checkpoint: Path, text: dict[str, list[str]], device: torch.device) -> None:
         from fairseq.checkpoint_utils import load_model_ensemble_and_task
 
         data = {"data": str(checkpoint.with_name("data"))}
@@ -67,7 +70,7 @@ class _Run:
         self.model.eval().requires_grad_(False)
         self.train, self.valid = (
             torch.cat([task.dictionary.encode_line(x, add_if_not_exist=False) for x in text[part]])
-            .long()
+            .to(device, torch.long)
             .unfold(0, _BLOCK + 1, _BLOCK)
             for part in ("lora_train", "lora_valid")
         )
@@ -75,6 +78,7 @@ class _Run:
         for module in list(self.model.decoder.layers.modules()):
             if isinstance(module, nn.Linear):
                 parametrize.register_parametrization(module, "weight", LowRank(module.weight))
+        self.model.to(device)
         self.lora = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
         self.meter = GradientMeter([*self.lora.values()])
 
@@ -94,12 +98,12 @@ class _Run:
         order = torch.Generator().manual_seed(0)
         whole, alone = [], []
         for step in range(1, steps + 1):
-            start = time.perf_counter()
+            start = _now(self.train.device)
             loss = self.loss(self.train[torch.randint(len(self.train), (_BATCH,), generator=order)])
             loss.backward()
-            middle = time.perf_counter()
+            middle = _now(self.train.device)
             optimizer.step()
-            end = time.perf_counter()
+            end = _now(self.train.device)
             optimizer.zero_grad()
             whole.append(1e3 * (end - start))
             alone.append(1e3 * (end - middle))
@@ -110,16 +114,39 @@ class _Run:
         return statistics.median(whole), statistics.median(alone)
 
 
+def device_for(make: Callable[..., Optimizer]) -> torch.device:
+    """A GPU if there is one. A backend that cannot run there is refused now, before any work."""
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        make([torch.zeros(1, device=device, requires_grad=True)])
+    except OptionError as error:
+        slowly = "To try the kernels slowly on a CPU, set TRITON_INTERPRET=1."
+        raise UserError(f"{error} {slowly}") from None
+    return device
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def fine_tune(
-    checkpoint: Path, text: dict[str, list[str]], make: Callable[..., Optimizer], steps: int
+    checkpoint: Path,
+    text: dict[str, list[str]],
+    make: Callable[..., Optimizer],
+    steps: int,
+    device: torch.device,
 ) -> Result:
     """Fine-tune fused, then again unfused to measure the difference."""
     logging.getLogger("fairseq").setLevel(logging.WARNING)
-    fused, plain = _Run(checkpoint, text), _Run(checkpoint, text)
+    fused, plain = _Run(checkpoint, text, device), _Run(checkpoint, text, device)
     before = fused.held_out_bits()
     step_ms, _ = fused.fit(make(fused.lora.values(), fused_back_pass=True), steps, "fused")
     _, update_ms = plain.fit(make(plain.lora.values()), steps, "unfused, to compare")
-    torch.save({n: p.detach() for n, p in fused.lora.items()}, checkpoint.with_name("lora.pt"))
+    torch.save(
+        {n: p.detach().cpu() for n, p in fused.lora.items()}, checkpoint.with_name("lora.pt")
+    )
     return Result(
         before,
         fused.held_out_bits(),

@@ -1,0 +1,140 @@
+"""Adam with decoupled weight decay, as torch has it and as fairseq has it."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._language.trace import Trace
+from stepfuse._optimizer.algorithm import Algorithm, Published
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import CommonOptions, Scope, ignored, option
+from stepfuse._optimizer.ranges import flag, fractions, non_negative, one_of
+from stepfuse._optimizer.run import Group
+from stepfuse._state import loading
+from stepfuse._state.blocks import Slot
+from stepfuse._state.loading import SavedGroup
+
+# The least root that float32 gives, so that with eps=0 a zero gradient is not 0 / 0.
+_LEAST_EPS = 1e-19
+
+
+def _adopt(groups: list[SavedGroup]) -> None:
+    for group in groups:
+        values = group.values
+        if values["weight_decay"] and not values.get("decoupled_weight_decay", True):
+            raise ValueError(
+                "This state was saved by torch's Adam, which adds the weight decay to the "
+                "gradient. Finish the run with that, or load the weights alone."
+            )
+        values["behaviour"] = "torch" if group.has("maximize") else "fairseq"
+        values.setdefault("maximize", False)
+        loading.drop(values, "foreach", "fused", "capturable", "differentiable")
+        loading.drop(values, "decoupled_weight_decay")
+        for state in group.states():
+            state["step"] = int(state["step"])
+
+
+class AdamWAlgorithm(Algorithm):
+    published = Published(lambda saved: saved.has("betas", "eps", "amsgrad"), _adopt)
+
+    def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
+        return int(state["step"])
+
+    def coefficients(self, group: Group, phase: int) -> Coefficients:
+        (beta1, beta2), lr = group["betas"], group["lr"]
+        as_fairseq = group["behaviour"] == "fairseq"
+        # Both bias corrections go into the rate. torch adds eps after the second, and so scales it.
+        correction = (1 - beta2**phase) ** 0.5
+        rate = lr * correction / (1 - beta1**phase)
+        return Coefficients(
+            {
+                "amsgrad": group["amsgrad"],
+                "maximize": group["maximize"],
+                "decays": group["weight_decay"] != 0,
+                "full_state": as_fairseq,
+            },
+            {
+                "rate": rate,
+                "mix1": 1 - beta1,
+                "mix2": 1 - beta2,
+                "eps": max(group["eps"] * (1 if as_fairseq else correction), _LEAST_EPS),
+                "keep": 1 - lr * group["weight_decay"],
+            },
+        )
+
+    @staticmethod
+    def rule(t: Trace, c: Any) -> None:
+        g = -t.grad if c.maximize else t.grad
+        dtype = t.working_dtype if c.full_state else t.state_dtype
+        m = t.state("exp_avg", dtype)
+        # A decay of 0.1 % a step is lost in rounding to the nearest bfloat16.
+        v = t.state("exp_avg_sq", dtype, stochastic=not c.full_state)
+        m = t.store(m, m.lerp(g, c.mix1))
+        v = t.store(v, v.lerp(t.grad.square(), c.mix2))
+        if c.amsgrad:
+            peak = t.state("max_exp_avg_sq", dtype)
+            v = t.store(peak, peak.at_least(v))
+        kept = c.keep * t.param if c.decays else t.param
+        t.store(t.param, kept - c.rate * (m / (v.sqrt() + c.eps)))
+
+
+def _differentiable(name: str, value: Any) -> bool:
+    if flag(name, value):
+        warnings.warn("differentiable=True has no effect: no step is differentiated.", stacklevel=1)
+    return bool(value)
+
+
+@runs(AdamWAlgorithm)
+class AdamW(Optimizer):
+    """Adam with decoupled decay (Loshchilov and Hutter, arXiv:1711.05101), as `torch.optim.AdamW`.
+
+    With m and v the bias-corrected averages of the gradient and of its square::
+
+        p <- p * (1 - lr * weight_decay) - lr * m / (sqrt(v) + eps)
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = AdamW([p], lr=0.1, weight_decay=0)
+        >>> p.sum().backward()
+        >>> optimizer.step()
+        >>> p.detach()
+        tensor([0.9000, 0.9000])
+    """
+
+    supports_flat_params = True
+    supports_memory_efficient_fp16 = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = option(1e-3, non_negative, "The rate."),
+        betas: tuple[float, float] = option(
+            (0.9, 0.999), fractions(2), "Memory of the gradient, and of the second moment."
+        ),
+        eps: float = option(1e-8, non_negative, "Added to the denominator."),
+        weight_decay: float = option(1e-2, non_negative, "Decay, multiplied by the rate."),
+        amsgrad: bool = option(False, flag, "Divide by the largest second moment so far."),
+        *,
+        maximize: bool = option(False, flag, "Go up the gradient."),
+        foreach: bool | None = ignored(None, "steps are always batched."),
+        capturable: bool = ignored(False, "a step cannot be captured in a CUDA graph."),
+        differentiable: bool = option(
+            False, _differentiable, "Has no effect, and True draws a warning.", Scope.IGNORED
+        ),
+        fused: bool | None = ignored(None, "see backend, and fused_back_pass."),
+        behaviour: str = option(
+            "torch",
+            one_of("torch", "fairseq"),
+            "Follow torch, or fairseq, which adds eps before the bias correction and keeps its "
+            "state in float32.",
+            Scope.SHARED,
+        ),
+        **common: Unpack[CommonOptions],
+    ) -> None: ...

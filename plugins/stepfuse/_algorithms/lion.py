@@ -1,0 +1,98 @@
+"""Lion: steps of one size, in the direction of the momentum's sign."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+from typing_extensions import Unpack
+
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
+from stepfuse._language.trace import Trace
+from stepfuse._optimizer.algorithm import Algorithm, Published
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import CommonOptions, ignored, option
+from stepfuse._optimizer.ranges import flag, fractions, non_negative, number
+from stepfuse._optimizer.run import Group
+from stepfuse._state.loading import SavedGroup
+
+
+def _wrote(saved: SavedGroup) -> bool:
+    # lion-pytorch's groups have no key of their own, so those of its look-alikes must be absent.
+    others = any(map(saved.has, ("eps", "maximize", "weight_decouple")))
+    momentum_alone = all(state.keys() == {"exp_avg"} for state in saved.states())
+    return saved.has("betas", "weight_decay") and momentum_alone and not others
+
+
+def _adopt(groups: list[SavedGroup]) -> None:
+    for group in groups:
+        for state in group.states():
+            state["step"] = 0  # it does not count them
+
+
+class LionAlgorithm(Algorithm):
+    published = Published(_wrote, _adopt)
+
+    def start(self, group: Group) -> None:
+        group["reference_lr"] = self.run.defaults["lr"]
+        if group["decoupled_weight_decay"] and not group["reference_lr"]:
+            raise OptionError("decoupled_weight_decay=True needs an lr above 0 in the constructor.")
+
+    def coefficients(self, group: Group, phase: None) -> Coefficients:
+        (beta1, beta2), decay = group["betas"], group["lr"] * group["weight_decay"]
+        if group["decoupled_weight_decay"]:
+            decay /= group["reference_lr"]
+        return Coefficients(
+            {"decays": group["weight_decay"] != 0},
+            {"lr": group["lr"], "mix1": 1 - beta1, "mix2": 1 - beta2, "keep": 1 - decay},
+        )
+
+    @staticmethod
+    def rule(t: Trace, c: Any) -> None:
+        m = t.state("exp_avg", t.state_dtype)
+        kept = c.keep * t.param if c.decays else t.param
+        t.store(t.param, kept - c.lr * m.lerp(t.grad, c.mix1).sign())
+        t.store(m, m.lerp(t.grad, c.mix2))
+
+
+_betas = fractions(2, each=number("a number from 0 to 1", lambda x: 0 <= x <= 1))
+
+
+@runs(LionAlgorithm)
+class Lion(Optimizer):
+    """Sign updates from one running average (Chen et al., arXiv:2302.06675), as lion-pytorch.
+
+    Its steps are larger than Adam's, so it wants a rate three to ten times lower::
+
+        p <- p * (1 - lr * weight_decay) - lr * sign(betas[0] * m + (1 - betas[0]) * g)
+        m <- betas[1] * m + (1 - betas[1]) * g
+
+    Example:
+        >>> import torch
+        >>> p = torch.ones(2, requires_grad=True)
+        >>> optimizer = Lion([p], lr=0.1)
+        >>> p.sum().backward()
+        >>> optimizer.step()
+        >>> p.detach()
+        tensor([0.9000, 0.9000])
+    """
+
+    supports_flat_params = True
+    supports_memory_efficient_fp16 = True
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = option(1e-4, non_negative, "The rate."),
+        betas: tuple[float, float] = option(
+            (0.9, 0.99), _betas, "The momentum's share of the update, and its memory."
+        ),
+        weight_decay: float = option(0.0, non_negative, "Decay, multiplied by the rate."),
+        use_triton: bool = ignored(False, "see backend."),
+        decoupled_weight_decay: bool = option(
+            False, flag, "Also divide the decay by the rate that the optimizer was made with."
+        ),
+        **common: Unpack[CommonOptions],
+    ) -> None: ...
