@@ -11,13 +11,18 @@ from torch import Tensor
 
 from stepfuse._optimizer.host import Controls
 
+from ._patches import Patch
 from ._trainer import Trainer
+
+_LIMIT_NORMS = "apply_max_norm_regularization"
 
 
 class Averaging:
     def __init__(self, controls: Controls, trainer: Trainer) -> None:
         self._controls, self._trainer = controls, trainer
         self._optimizer: Any = None  # held once the trainer may call us back
+        self._patches: list[Patch] = []
+        self._steps = 0
         self._just_stepped = False
         self._stepped_to: dict[Tensor, Tensor] = {}
 
@@ -27,16 +32,19 @@ class Averaging:
             return
         self._optimizer = self._controls.optimizer
         if trainer.runs_kohyas_loop and not trainer.calls_eval:
-            accumulate = trainer.accelerator.accumulate
-            trainer.accelerator.accumulate = partial(self._switching_around, accumulate)
-        limit = getattr(trainer.network, "apply_max_norm_regularization", None)
-        if limit is not None and trainer.setting("scale_weight_norms"):
-            # The limit is meant for the file, which holds the average.
-            trainer.network.apply_max_norm_regularization = lambda *given, **named: (
-                self._controls.rescale_average(partial(limit, *given, **named))
-            )
+            patch = Patch("accumulate", trainer.folder, "Saved weights will not be the average")
+            patch.apply(trainer.accelerator, self._switching_around)
+            self._patches.append(patch)
+        if trainer.setting("scale_weight_norms") and hasattr(trainer.network, _LIMIT_NORMS):
+            patch = Patch(_LIMIT_NORMS, trainer.folder, "Saved weights may pass scale_weight_norms")
+            patch.apply(trainer.network, self._limit_the_average)
+            self._patches.append(patch)
 
     def stepped(self) -> None:
+        self._steps += 1
+        if self._steps == 2:  # by now a whole iteration has run
+            for patch in self._patches:
+                patch.report_if_unused()
         self._just_stepped = True
         if self._optimizer is not None and "textual_inversion" in self._trainer.script:
             params = (param for group in self._optimizer.param_groups for param in group["params"])
@@ -46,6 +54,10 @@ class Averaging:
         """True, except in the call of ``eval()`` after a step that nothing will read."""
         routine, self._just_stepped = self._just_stepped, False
         return not routine or self._trainer.may_read_weights()
+
+    def _limit_the_average(self, limit: Any, *args: Any, **kwargs: Any) -> Any:
+        """The limit is meant for the file, which holds the average."""
+        return self._controls.rescale_average(partial(limit, *args, **kwargs))
 
     @contextmanager
     def _switching_around(self, accumulate: Any, *models: Any) -> Iterator[None]:

@@ -60,6 +60,10 @@ class Trainer:
         return Path(self.loop.file).name if self.loop else ""
 
     @property
+    def folder(self) -> Path:
+        return Path(self.loop.file if self.loop else "").resolve().parent
+
+    @property
     def runs_kohyas_loop(self) -> bool:
         """Whether it is a script that saves by Kohya's settings, known to us or not."""
         return self.script in _RECOGNISED or hasattr(self.args, "save_every_n_steps")

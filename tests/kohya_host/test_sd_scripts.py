@@ -46,11 +46,12 @@ def drawn(root, size):
 
 def _watch(folder):
     """Record y and z after each step, and what the trainer holds when it samples."""
-    from library import train_util
     from torch.optim.optimizer import (
         register_optimizer_step_post_hook,
         register_optimizer_step_pre_hook,
     )
+
+    from tiny_models import home_of
 
     seen = {"points": [], "held": [], "samples": []}
     watched = []
@@ -76,7 +77,7 @@ def _watch(folder):
     if os.environ.get("RANK", "0") == "0":
         register_optimizer_step_pre_hook(before_step)
         register_optimizer_step_post_hook(after_step)
-    train_util.sample_image_inference = sample
+    home_of("sample_image_inference").sample_image_inference = sample
 
 
 def _main(script, flags, folder, launcher):
@@ -114,6 +115,7 @@ def kohya(script, images, folder, flags, launcher=False, ranks=1, fails=False):
     )
     for outcome in outcomes:
         assert (outcome.code != 0) == fails, outcome.output[-3000:]
+    assert fails or "never ran" not in outcomes[0].output
     return outcomes[0].output
 
 
@@ -172,14 +174,27 @@ def test_default_clipping_falls_back(images, tmp_path):
 
 
 @pytest.mark.parametrize("script", ["train_network.py", "sdxl_train.py"])
-def test_the_flag_works_through_the_launcher(script, images, tmp_path):
-    flags = f"--gradient_accumulation_steps 2 --max_train_steps 2 {chosen('Kron')}"
+@pytest.mark.parametrize("name", ["AdamW", "Kron"])
+def test_the_flag_works_through_the_launcher(name, script, images, tmp_path):
+    flags = f"--gradient_accumulation_steps 2 --max_train_steps 2 {chosen(name)}"
     kohya(script, images, tmp_path / "plain", flags)
     output = kohya(
         script, images, tmp_path / "flag", f"--fused_backward_pass {flags}", launcher=True
     )
     assert "step: fused into backward" in output
     assert_same(saved(tmp_path / "flag"), saved(tmp_path / "plain"))
+
+
+@pytest.mark.kernels
+def test_a_fused_lora_on_the_kernels_through_the_launcher(images, tmp_path):
+    moved = []
+    for backend in ("triton", "torch"):
+        flags = f"--fused_backward_pass --max_train_steps 2 {chosen('AdamW', f'backend={backend}')}"
+        output = kohya("train_network.py", images, tmp_path / backend, flags, launcher=True)
+        assert "step: fused into backward" in output
+        weights = saved(tmp_path / backend)
+        moved.append(torch.cat([x.flatten() for key, x in weights.items() if "lora_up" in key]))
+    assert 0 < (moved[0] - moved[1]).norm() < 1e-3 * moved[1].norm()
 
 
 def test_the_launcher_under_accelerate_launch(images, tmp_path):
@@ -273,12 +288,15 @@ def test_save_state_and_resume(script, images, tmp_path):
     [
         (f"prodigyplus.{PRODIGY}", PRODIGY, "d0=1e-3"),
         ("Prodigy", "Prodigy", "d0=1e-3"),
+        ("AdamW", "AdamW", "weight_decay=0.1"),
+        ("Lion", "Lion", "weight_decay=0.1"),
         ("DAdaptAdan", "DAdaptAdan", "d0=1e-2"),
         ("Adafactor", "Adafactor", "relative_step=True"),
     ],
 )
 def test_resume_from_the_published_optimizers_state(theirs, name, options, images, tmp_path):
-    flags = f"--learning_rate 1 --optimizer_args {options} --optimizer_type"
+    rate = SETTINGS[name][0] / 10 if name in ("AdamW", "Lion") else 1
+    flags = f"--learning_rate {rate} --optimizer_args {options} --optimizer_type"
     kohya("train_network.py", images, tmp_path / "start", f"--save_state {flags} {theirs}")
     flags = f"--resume {tmp_path}/start/out-state --max_train_steps 8 {flags}"
     kohya("train_network.py", images, tmp_path / "theirs", f"{flags} {theirs}")

@@ -154,21 +154,6 @@ def test_check(config, status, finding, tmp_path, capsys):
     assert finding in capsys.readouterr().out
 
 
-def test_the_commands(tmp_path):
-    def python(*args):
-        return subprocess.run([sys.executable, "-m", *args], capture_output=True, text=True)
-
-    assert python("stepfuse", "check", CONFIGS[0]).stdout.endswith(": ok\n")
-    assert "not a script in an sd-scripts folder" in python("kohya_hooks", "missing.py").stderr
-    (tmp_path / "library").mkdir()
-    (tmp_path / "library" / "train_util.py").write_text(
-        "def get_optimizer(args): print(vars(args))"
-    )
-    (tmp_path / "script.py").write_text(
-        "import argparse, sys\nfrom library import train_util\n"
-        "train_util.get_optimizer(argparse.Namespace(optimizer_type='kohya_hooks.Kron', "
-        "fused_backward_pass=True, optimizer_args=sys.argv[1:]))"
-    )
-    output = python("kohya_hooks", tmp_path / "script.py", "flatten=true").stdout
-    assert "'fused_backward_pass': False" in output
-    assert "['flatten=True', 'fused_back_pass=True']" in output
+def test_check_as_a_command():
+    command = [sys.executable, "-m", "stepfuse", "check", CONFIGS[0]]
+    assert subprocess.check_output(command, text=True).endswith(": ok\n")

@@ -111,10 +111,15 @@ def _ddp_unless_frozen(original):
     return prepare_model
 
 
+def home_of(name):
+    """The module that defines a function of train_util's. In 0.11 that only re-exports them."""
+    return sys.modules[getattr(train_util, name).__module__]
+
+
 def install():
     Accelerator.prepare_model = _ddp_unless_frozen(Accelerator.prepare_model)
     strategy_base.TokenizeStrategy._load_tokenizer = _tokenizer
-    train_util._load_target_model = _sd15
+    home_of("_load_target_model")._load_target_model = _sd15
     sdxl_train_util._load_target_model = _sdxl
     flux_utils.analyze_checkpoint_state = lambda _: (False, False, (1, 1), [])
     flux_utils.load_flow_model = _flux

@@ -1,0 +1,97 @@
+"""The launcher on each layout of sd-scripts, and what is said of a patch that never ran."""
+
+import argparse
+import runpy
+import sys
+
+import pytest
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+import cases
+import kohya_hooks
+from forking import run_ranks
+
+DEFINITION = """
+def get_optimizer(args):
+    assert not args.fused_backward_pass, "only works with Adafactor"
+    print(args.optimizer_args)
+"""
+SCRIPT = """
+import argparse, sys
+from library.%s import get_optimizer
+get_optimizer(argparse.Namespace(
+    optimizer_type="kohya_hooks.Kron", fused_backward_pass=True, optimizer_args=sys.argv[1:]
+))
+"""
+AS_IN_0_10 = {"train_util": DEFINITION}
+AS_IN_0_11 = {"optimizer": DEFINITION, "train_util": "from .optimizer import get_optimizer"}
+
+
+def _launch(*argv):
+    for name in [name for name in sys.modules if name.split(".")[0] == "library"]:
+        del sys.modules[name]  # the real one, which is there when SD_SCRIPTS is set
+    sys.argv = ["kohya_hooks", *argv]
+    runpy.run_module("kohya_hooks", run_name="__main__")
+
+
+def launched(folder, library, script):
+    (folder / "library").mkdir()
+    for name, text in {"__init__": "", **library}.items():
+        (folder / "library" / f"{name}.py").write_text(text)
+    (folder / "README.md").write_text("## Changes\n- **Version 0.42.1:**\n- **Version 0.42.0:**")
+    (folder / "script.py").write_text(script)
+    return run_ranks(_launch, str(folder / "script.py"), "flatten=true")[0]
+
+
+@pytest.mark.parametrize(
+    ("library", "module"),
+    [(AS_IN_0_10, "train_util"), (AS_IN_0_11, "optimizer"), (AS_IN_0_11, "train_util")],
+)
+def test_the_launcher_mends_the_settings(library, module, tmp_path):
+    code, output = launched(tmp_path, library, SCRIPT % module)
+    assert (code, "never ran" in output) == (0, False)
+    assert "['flatten=True', 'fused_back_pass=True']" in output
+
+
+def test_a_script_that_goes_round_the_patch_is_told_with_its_version(tmp_path):
+    code, output = launched(tmp_path, {**AS_IN_0_10, "factory": DEFINITION}, SCRIPT % "factory")
+    assert (code, "only works with Adafactor" in output) == (1, True)
+    assert "get_optimizer never ran in sd-scripts 0.42.1" in output
+
+
+def test_that_is_told_once_and_at_the_first_step(tmp_path):
+    script = "import torch; torch.optim.SGD([torch.ones(1)]).step(); print('stepped', flush=True)"
+    before, after = launched(tmp_path, AS_IN_0_10, script).output.split("stepped")
+    assert ("never ran" in before, "never ran" in after) == (True, False)
+
+
+def test_a_layout_without_get_optimizer_is_refused_before_the_script_runs(tmp_path):
+    code, output = launched(tmp_path, {"train_util": ""}, "print('it ran')")
+    assert (code, "it ran" in output) == (1, False)
+    assert "cannot find get_optimizer in sd-scripts 0.42.1" in output
+
+
+def test_a_missing_script_is_refused():
+    assert "not a script in an sd-scripts folder" in run_ranks(_launch, "missing.py")[0].output
+
+
+class _Network:
+    def apply_max_norm_regularization(self):
+        raise AssertionError("this loop never calls it")
+
+
+def test_a_loop_that_goes_round_the_patches_for_the_average_is_told(caplog):
+    # The optimizer finds these three in this frame.
+    args = argparse.Namespace(max_grad_norm=0, save_every_n_steps=1, scale_weight_norms=1)
+    accelerator, network = Accelerator(cpu=True), _Network()
+    params = cases.parameters()
+    cases.run(kohya_hooks.AutoScheduleFree(params), params, range(4))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    del args, accelerator, network
+    assert [
+        message.split(" never ran in the sd-scripts of unknown")[0] for message in caplog.messages
+    ] == [
+        "stepfuse's patch of accumulate",
+        "stepfuse's patch of apply_max_norm_regularization",
+    ]
