@@ -36,7 +36,7 @@ def objection(
     Hosts keep keys of their own in groups, so there only near-misses and the options of
     ``others`` are refused.
     """
-    owners = [owner for owner, names in {**others, **_ELSEWHERE}.items() if key in names]
+    owners = sorted(owner for owner, names in {**others, **_ELSEWHERE}.items() if key in names)
     hint = _SYNONYMS.get(key)
     if hint not in valid:
         hint = nearest(key, valid, cutoff=0.8) or _slip_of(key, valid)
