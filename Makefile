@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 DATA ?= ../shared/data/multi30k
 BIN = $(VENV)/bin
 
-.PHONY: install demo test test-kernels lint bench memory gpu-report quality
+.PHONY: install demo test test-thorough test-kernels lint bench memory gpu-report quality
 
 install: $(VENV)/dev.done
 
@@ -15,9 +15,9 @@ demo: $(VENV)/fairseq.done
 
 # Two workers share the cores, so torch's threads must sleep instead of spinning.
 test: install
-	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-test-kernels:
+test-thorough test-kernels:
 	$(MAKE) test ARGS="-m thorough $(ARGS)"
 
 lint: install

@@ -1,9 +1,11 @@
 """The table of optimizers and options behind the shared contract tests, and ways to run them."""
 
 import copy
+import io
 from functools import partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from stepfuse import (
     NAG,
@@ -111,6 +113,19 @@ def snapshot(optimizer):
     """Everything that decides the rest of a run."""
     params = [p.detach().clone() for group in optimizer.param_groups for p in group["params"]]
     return {"params": params, **copy.deepcopy(optimizer.state_dict())}
+
+
+def saved_and_loaded(state):
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=True)
+
+
+def state_bytes(optimizer):
+    """Scalars aside."""
+    tensors = [x for x in tree_leaves(list(optimizer.state.values())) if torch.is_tensor(x)]
+    return sum(storage.nbytes() for storage in {x.untyped_storage() for x in tensors if x.ndim})
 
 
 def assert_same(got, want, where="root"):

@@ -8,11 +8,17 @@ import torch
 from cases import ALL, PLAIN, WITH_KERNELS
 
 SLOW_KERNELS = [pytest.mark.kernels, pytest.mark.thorough]
+# Too slow for `make test`, but run by CI.
+TELLING = [pytest.mark.thorough, pytest.mark.telling]
 
 
-def _each(table, quick):
+def telling_unless(quick, *values, **options):
+    return pytest.param(*values, marks=() if quick else TELLING, **options)
+
+
+def _each(table, quick, quick_in_torch=ALL):
     """Kernels are interpreted, so only the optimizers in ``quick`` use them on every run."""
-    runs = [pytest.param(make, id=name) for name, make in table.items()]
+    runs = [telling_unless(name in quick_in_torch, make, id=name) for name, make in table.items()]
     for name in table.keys() & WITH_KERNELS:
         marks = pytest.mark.kernels if name in quick else SLOW_KERNELS
         runs.append(
@@ -26,6 +32,7 @@ each_variant = _each(ALL, quick=PLAIN)
 # For tests of many steps or many elements.
 each_optimizer_at_length = _each(PLAIN, quick=())
 each_variant_at_length = _each(ALL, quick=())
+each_variant_at_most_length = _each(ALL, quick=(), quick_in_torch=PLAIN)
 # For tests of the torch driver itself.
 each_optimizer_in_torch = pytest.mark.parametrize("make", PLAIN.values(), ids=PLAIN)
 each_variant_in_torch = pytest.mark.parametrize("make", ALL.values(), ids=ALL)

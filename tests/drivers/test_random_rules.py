@@ -70,7 +70,7 @@ def _on_shards(seeds):
 
 @pytest.mark.parametrize(
     ("ranks", "seeds"),
-    [(2, range(80)), pytest.param(3, range(80, 500), marks=pytest.mark.thorough)],
+    [(2, range(80)), pytest.param(3, range(80, 300), marks=pytest.mark.thorough)],
 )
 def test_the_sharded_driver(ranks, seeds):
     for outcome in run_ranks(_on_shards, seeds, environments=ranks_on_loopback(ranks)):

@@ -24,6 +24,8 @@ RATES = {
     "dadapt_adan": "--lr 1 --d0 1e-3 --growth-rate 1.1",
     "kron": "--lr 0.01",
 }
+# One with an average and one without, for modes that are slow to try with all.
+QUICK = ("prodigy_schedulefree", "stepfuse_adam")
 MODEL = (
     "--arch transformer --encoder-layers 1 --decoder-layers 1 --encoder-embed-dim 32 "
     "--decoder-embed-dim 32 --encoder-ffn-embed-dim 48 --decoder-ffn-embed-dim 48 "

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from cases import assert_same
-from commands import RATES, assert_same_model, chosen, fairseq, live, load, logged, train
+from commands import QUICK, RATES, assert_same_model, chosen, fairseq, live, load, logged, train
+from marks import telling_unless
 
-each_name = pytest.mark.parametrize("name", RATES)
+each_name = pytest.mark.parametrize("name", [telling_unless(x in QUICK, x) for x in RATES])
 PRODIGY = chosen("prodigy_schedulefree")
 # fairseq's --bf16 flags force TPU mode, so bfloat16 is tested through Hydra.
 MODES = {
@@ -17,8 +18,14 @@ MODES = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
-@each_name
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        telling_unless(name in QUICK or mode == "float32", name, mode)
+        for name in RATES
+        for mode in MODES
+    ],
+)
 def test_learns_and_resumes_exactly(name, mode, data, tmp_path):
     flags = f"{chosen(name)} {MODES[mode]} --weight-decay 0.01"
     losses = [float(row["loss"]) for row in logged(train(data, tmp_path / "whole", flags, 24))]

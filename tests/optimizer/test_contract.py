@@ -1,7 +1,6 @@
 """The habits of `torch.optim`, for every optimizer."""
 
 import copy
-import io
 import pickle
 
 import pytest
@@ -9,15 +8,8 @@ import torch
 
 import cases
 import stepfuse
-from cases import assert_same, run, snapshot
+from cases import assert_same, run, saved_and_loaded, snapshot
 from marks import each_dtype, each_optimizer, each_variant, each_variant_at_length
-
-
-def saved_and_loaded(state):
-    buffer = io.BytesIO()
-    torch.save(state, buffer)
-    buffer.seek(0)
-    return torch.load(buffer, weights_only=True)
 
 
 @each_dtype

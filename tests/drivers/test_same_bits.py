@@ -13,7 +13,7 @@ from marks import (
     each_dtype,
     each_optimizer_at_length,
     each_variant,
-    each_variant_at_length,
+    each_variant_at_most_length,
 )
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -48,7 +48,7 @@ def trained(make, shapes, dtype, how, order_seed=0, steps=4, **options):
 
 
 @each_dtype
-@each_variant_at_length
+@each_variant_at_most_length
 def test_every_way_of_stepping_at_real_sizes(make, dtype):
     shapes = [shape for shape in LORA + AWKWARD for _ in range(2)]
     want = trained(make, shapes, dtype, "step")

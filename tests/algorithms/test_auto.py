@@ -7,9 +7,9 @@ import torch
 
 import cases
 import shape_sets
+from cases import state_bytes
 from stepfuse import Auto
 from stepfuse._algorithms.parts import whitening
-from test_budgets import state_bytes
 
 
 def exact_inverse_root(covariance):

@@ -17,6 +17,7 @@ import stepfuse
 import traffic
 from cases import PLAIN, WITH_KERNELS
 from kernel_checks import DTYPES
+from marks import TELLING
 from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.kernels import bookkeeping
 from stepfuse._drivers.kernels.triton import runtime
@@ -33,16 +34,28 @@ CPU = torch.device("cpu")
 DEFAULTS = [name for name in PLAIN if name in WITH_KERNELS]
 
 
-def combinations(names, quick):
+def combinations(names, quick, telling=lambda *_: False):
     return [
-        pytest.param(name, dtype, marks=() if quick(name, dtype) else pytest.mark.thorough)
+        pytest.param(
+            name,
+            dtype,
+            marks=()
+            if quick(name, dtype)
+            else TELLING
+            if telling(name, dtype)
+            else pytest.mark.thorough,
+        )
         for name, dtype in itertools.product(names, DTYPES)
     ]
 
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    combinations(WITH_KERNELS, lambda x, t: x in PLAIN or t == torch.float32),
+    combinations(
+        WITH_KERNELS,
+        lambda x, t: x in PLAIN and t != torch.float16,
+        lambda x, t: x in PLAIN or t == torch.float32,
+    ),
     ids=str,
 )
 def test_follows_torch(name, dtype):

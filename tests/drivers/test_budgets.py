@@ -12,6 +12,7 @@ import cases
 import published
 import shape_sets
 import stepfuse
+from cases import state_bytes
 from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
@@ -89,11 +90,6 @@ def test_ten_times_the_tensors_take_ten_times_the_work_and_the_same_temporaries(
     few, many = (second_step(make, [(4096, 32)] * count) for count in (256, 2560))
     assert many.ops <= 10 * few.ops
     assert many.peak <= 1.01 * few.peak
-
-
-def state_bytes(optimizer):
-    storages = {x.untyped_storage() for x in _tensors(list(optimizer.state.values())) if x.ndim}
-    return sum(storage.nbytes() for storage in storages)
 
 
 @each_dtype

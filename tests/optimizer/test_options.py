@@ -1,15 +1,27 @@
 import doctest
 import importlib
+import inspect
 import math
+import pydoc
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import cases
 import stepfuse
-from marks import each_optimizer
+from marks import each_optimizer, each_optimizer_in_torch
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron
 from stepfuse import ProdigyPlusScheduleFree as Prodigy
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._optimizer.algorithm import Algorithm
+from stepfuse._optimizer.declaration import runs
+from stepfuse._optimizer.optimizer import Optimizer
+from stepfuse._optimizer.options import Scope, option
+from stepfuse._optimizer.ranges import positive
 
 REFUSED = [
     (Prodigy, {"d_coeff": 2}, "Did you mean 'd_coef'"),
@@ -127,3 +139,63 @@ def test_the_docstring_names_every_option_and_its_example_runs(name):
     result = doctest.testmod(importlib.import_module(cls.__module__))
     assert result.attempted > 0
     assert result.failed == 0
+
+
+@pytest.mark.parametrize("name", stepfuse.__all__)
+def test_the_signature_shows_plain_defaults(name):
+    cls = getattr(stepfuse, name)
+    (_, *named, _) = inspect.signature(cls).parameters.values()
+    assert {x.name: x.default for x in named}.items() <= cls.declaration.defaults(*Scope).items()
+    assert "lr: 'float" in pydoc.render_doc(cls, renderer=pydoc.plaintext)
+    assert "Option(" not in pydoc.render_doc(cls.__init__, renderer=pydoc.plaintext)
+
+
+@pytest.mark.thorough
+@pytest.mark.telling
+def test_mypy_sees_the_signatures(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "import kohya_hooks, stepfuse\n"
+        "stepfuse.AdamW([], 1e-3, amsgrad=True, seed=1)\n"
+        "stepfuse.AdamW([], amsgard=True)\n"
+        "kohya_hooks.Lion([], seed='1')\n"
+    )
+    command = [sys.executable, "-m", "mypy", "--config-file=setup.cfg", tmp_path / "use.py"]
+    root = Path(__file__).parents[2]
+    output = subprocess.run(command, cwd=root, capture_output=True, text=True).stdout
+    assert re.findall(r"use.py:(\d): error", output) == ["3", "4"], output
+
+
+class _Sign(Algorithm):
+    def coefficients(self, group, phase):
+        return Coefficients({}, {"rate": min(group["lr"], group["max_lr"])})
+
+    @staticmethod
+    def rule(t, c):
+        t.store(t.param, t.param - c.rate * t.grad.sign())
+
+
+def test_a_new_optimizer_works_from_its_declaration_and_changes_no_other():
+    @runs(_Sign)
+    class Sign(Optimizer):
+        def __init__(
+            self,
+            params,
+            lr: float = option(1.0, positive, "The rate."),  # noqa: B008
+            max_lr: float = option(0.5, positive, "A cap."),  # noqa: B008
+            **common,
+        ): ...
+
+    param = torch.ones(3, requires_grad=True)
+    optimizer = Sign([param], max_lr=0.25, fused_back_pass=True)
+    param.sum().backward()
+    optimizer.step()
+    assert param.tolist() == [0.75] * 3
+    with pytest.raises(ValueError, match="max_lr must be a number above 0"):
+        Sign([param], max_lr=-1)
+    assert NAG([{"params": [param], "max_lr": 2}], lr=1).param_groups[0]["max_lr"] == 2
+
+
+@each_optimizer_in_torch
+def test_what_one_optimizer_ignores_stays_free_for_a_hosts_keys(make):
+    keys = {"foreach": None, "fused": True, "use_triton": False, "decoupled_weight_decay": True}
+    assert keys.items() <= make([{"params": cases.parameters(), **keys}]).param_groups[0].items()

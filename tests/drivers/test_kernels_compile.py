@@ -14,6 +14,7 @@ import torch
 import cases
 import shape_sets
 import traffic
+from marks import TELLING, telling_unless
 from stepfuse._drivers.kernels.triton import runtime
 
 ARCHITECTURES = (80, 89, 90)
@@ -61,7 +62,10 @@ def assert_well_compiled(wanted, architecture):
         assert spilt == 0, kernel[0]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture",
+    [pytest.param(x, marks=TELLING if x == 89 else pytest.mark.thorough) for x in ARCHITECTURES],
+)
 def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture):
     wanted = {}
     for make in traffic.OPTIMIZERS.values():
@@ -71,7 +75,7 @@ def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture
     assert_well_compiled(wanted, architecture)
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("turn", [telling_unless(turn == 0, turn) for turn in range(3)])
 def test_every_option_compiles(turn):
     """In turns, the options share out the architectures, dtypes and layouts."""
     wanted = {}

@@ -1,15 +1,23 @@
 import pytest
 import torch
 
-from marks import SLOW_KERNELS
+from marks import SLOW_KERNELS, TELLING
 from recorded import CASES, maker
 from traces import replay
 
+_TELLING = ("bf16", "defaults", "missing_grads", "weight_decay")
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)])
-@pytest.mark.parametrize("name", CASES)
+def on_triton(name):
+    kind = name.partition("-")[2]
+    marks = [] if kind == "base" else TELLING if kind in _TELLING else [pytest.mark.thorough]
+    return pytest.param(name, "triton", marks=[pytest.mark.kernels, *marks])
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((x, "torch") for x in CASES), *map(on_triton, CASES)]
+)
 def test_matches_the_release(name, backend):
     case = CASES[name]
     assert replay.compare(case, replay.replay(case, maker(case, backend=backend))) == []

@@ -11,14 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 import cases
 import stepfuse
-from cases import assert_same, run, snapshot
+from cases import assert_same, run, saved_and_loaded, snapshot
 from marks import (
     each_optimizer,
     each_optimizer_at_length,
     each_optimizer_in_torch,
     each_variant_in_torch,
 )
-from test_contract import saved_and_loaded
 
 SHAPES = [(), (7,), (40, 3)]
 
