@@ -8,19 +8,27 @@ import torch
 from cases import ALL, PLAIN, WITH_KERNELS
 
 SLOW_KERNELS = [pytest.mark.kernels, pytest.mark.thorough]
+# Between them these have every kind of pass and of state.
+QUICK_KERNELS = ("prodigy", "adamw")
 # Too slow for `make test`, but run by CI.
 TELLING = [pytest.mark.thorough, pytest.mark.telling]
 
 
-def telling_unless(quick, *values, **options):
-    return pytest.param(*values, marks=() if quick else TELLING, **options)
+def telling(test):
+    return pytest.mark.telling(pytest.mark.thorough(test))
+
+
+def thorough_unless(quick, *values, **options):
+    return pytest.param(*values, marks=() if quick else pytest.mark.thorough, **options)
 
 
 def _each(table, quick, quick_in_torch=ALL):
-    """Kernels are interpreted, so only the optimizers in ``quick`` use them on every run."""
-    runs = [telling_unless(name in quick_in_torch, make, id=name) for name, make in table.items()]
+    """Kernels are interpreted, so only the optimizers in ``quick`` use them in CI."""
+    runs = [thorough_unless(name in quick_in_torch, make, id=name) for name, make in table.items()]
     for name in table.keys() & WITH_KERNELS:
-        marks = pytest.mark.kernels if name in quick else SLOW_KERNELS
+        marks = SLOW_KERNELS
+        if name in quick:
+            marks = [pytest.mark.kernels, *(() if name in QUICK_KERNELS else TELLING)]
         runs.append(
             pytest.param(partial(ALL[name], backend="triton"), id=f"{name}-triton", marks=marks)
         )

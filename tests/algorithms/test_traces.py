@@ -5,7 +5,7 @@ from marks import SLOW_KERNELS, TELLING
 from recorded import CASES, maker
 from traces import replay
 
-_TELLING = ("bf16", "defaults", "missing_grads", "weight_decay")
+_TELLING = ("bf16", "missing_grads")
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cases
+import stepfuse
 from cases import assert_same, run, snapshot
 from marks import each_dtype, each_optimizer, each_variant
 
@@ -74,8 +75,11 @@ def test_the_guard_changes_no_healthy_run(make, dtype):
 @each_optimizer
 def test_the_guard_can_be_turned_off(make):
     params = cases.parameters()
-    step_with(make(params, skip_nonfinite=False), params, 0, {4: math.nan})
-    assert params[4].isnan().any()
+    optimizer = make(params, skip_nonfinite=False)
+    step_with(optimizer, params, 0, {4: math.nan})
+    # The sign of NaN is 0, so Lion is left with it in its momentum.
+    spoilt = optimizer.state[params[4]]["exp_avg"] if make.func is stepfuse.Lion else params[4]
+    assert spoilt.isnan().any()
 
 
 def test_skipped_updates_are_reported_while_training_and_on_saving():

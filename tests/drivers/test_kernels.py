@@ -17,7 +17,7 @@ import stepfuse
 import traffic
 from cases import PLAIN, WITH_KERNELS
 from kernel_checks import DTYPES
-from marks import TELLING
+from marks import QUICK_KERNELS, TELLING, thorough_unless
 from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.kernels import bookkeeping
 from stepfuse._drivers.kernels.triton import runtime
@@ -54,7 +54,7 @@ def combinations(names, quick, telling=lambda *_: False):
     combinations(
         WITH_KERNELS,
         lambda x, t: x in PLAIN and t != torch.float16,
-        lambda x, t: x in PLAIN or t == torch.float32,
+        lambda _, t: t == torch.float32,
     ),
     ids=str,
 )
@@ -80,7 +80,7 @@ def test_follows_torch_on_stacked_matrices(name):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    combinations(WITH_KERNELS, lambda x, t: x in PLAIN and t == torch.bfloat16),
+    combinations(WITH_KERNELS, lambda x, t: x in QUICK_KERNELS and t == torch.bfloat16),
     ids=str,
 )
 def test_fusing_changes_no_bit(name, dtype):
@@ -179,7 +179,9 @@ def test_running_values_are_those_of_torch(x):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "dtype", [thorough_unless(x == torch.bfloat16, x) for x in DTYPES], ids=str
+)
 @pytest.mark.parametrize("name", traffic.OPTIMIZERS)
 def test_launches_on_an_sdxl_lora(name, dtype):
     assert (

@@ -14,7 +14,7 @@ import torch
 import cases
 import shape_sets
 import traffic
-from marks import TELLING, telling_unless
+from marks import TELLING
 from stepfuse._drivers.kernels.triton import runtime
 
 ARCHITECTURES = (80, 89, 90)
@@ -75,13 +75,19 @@ def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture
     assert_well_compiled(wanted, architecture)
 
 
-@pytest.mark.parametrize("turn", [telling_unless(turn == 0, turn) for turn in range(3)])
+@pytest.mark.parametrize(
+    "turn", [pytest.param(x, marks=pytest.mark.thorough if x else TELLING) for x in range(3)]
+)
 def test_every_option_compiles(turn):
     """In turns, the options share out the architectures, dtypes and layouts."""
     wanted = {}
     for at, name in enumerate(cases.WITH_KERNELS[turn::3]):
         wanted |= kernels(cases.ALL[name], [LAYOUTS[at % 4]], DTYPES[(turn + at) % 3])
     assert len(compiled(wanted, ARCHITECTURES[turn])) == len(wanted) > 0
+
+
+def test_adamws_kernels_load_vectors_and_do_not_spill():
+    assert_well_compiled(kernels(cases.PLAIN["adamw"], LAYOUTS[:1], torch.bfloat16), 89)
 
 
 @pytest.mark.thorough

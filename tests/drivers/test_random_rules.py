@@ -70,7 +70,7 @@ def _on_shards(seeds):
 
 @pytest.mark.parametrize(
     ("ranks", "seeds"),
-    [(2, range(80)), pytest.param(3, range(80, 300), marks=pytest.mark.thorough)],
+    [(2, range(50)), pytest.param(3, range(50, 300), marks=pytest.mark.thorough)],
 )
 def test_the_sharded_driver(ranks, seeds):
     for outcome in run_ranks(_on_shards, seeds, environments=ranks_on_loopback(ranks)):
@@ -139,7 +139,8 @@ def test_the_rate_is_left_to_the_addition_only_where_a_bad_gradient_still_moves_
         return find_descent(trace, on_host) is not None
 
     assert found(_momentum, guard=True)
-    assert found(_adam, guard=False)
+    assert found(_momentum, guard=False)
+    assert not found(_adam, guard=False)
     assert not found(_adam, guard=True)
     assert not found(_momentum, guard=True, on_host=("y",))
 

@@ -5,11 +5,14 @@ import shutil
 import pytest
 
 from commands import MODEL, chosen, load
+from marks import telling, thorough_unless
 from shell import python, shell
 from stepfuse._tools.doctor import package_folder
 
 
-@pytest.mark.parametrize("user_dir", ["none", "installed", "copy"])
+@pytest.mark.parametrize(
+    "user_dir", [thorough_unless(x != "installed", x) for x in ("none", "installed", "copy")]
+)
 def test_fairseq_train_with_and_without_user_dir(user_dir, data, tmp_path):
     folder = package_folder("fairseq_optim")
     if user_dir == "copy":
@@ -21,6 +24,7 @@ def test_fairseq_train_with_and_without_user_dir(user_dir, data, tmp_path):
     assert load(tmp_path)["last_optimizer_state"]["state"][0]["step"] == 2
 
 
+@telling
 def test_a_checkpoint_generates_without_our_optimizers(data, tmp_path):
     flags = f"{chosen('prodigy_schedulefree')} --max-update 2 --save-dir {tmp_path}"
     assert shell(f"fairseq-train {data} {MODEL} {flags}").returncode == 0

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 
 from commands import QUICK, RATES, assert_same_model, fairseq, load, logged
-from marks import telling_unless
+from marks import thorough_unless
 
 SMALL = {
     "translation": "model.encoder.layers=1 model.decoder.layers=1 model.encoder.embed_dim=32 "
@@ -28,7 +28,7 @@ def hydra(recipe, data, folder, overrides, updates=4, configs=None, fails=False)
     )
 
 
-@pytest.mark.parametrize("recipe", [telling_unless(x == "language_model", x) for x in SMALL])
+@pytest.mark.parametrize("recipe", [thorough_unless(x == "language_model", x) for x in SMALL])
 @pytest.mark.parametrize("name", RATES)
 def test_each_recipe_trains_with_each_optimizer(name, recipe, data, text, tmp_path):
     overrides = f"optimizer={name} optimizer.weight_decay=0.03"
@@ -64,7 +64,7 @@ def test_a_misspelt_key_is_refused(prefix, text, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["", "common.memory_efficient_bf16=true"], ids=["master", "lean"])
-@pytest.mark.parametrize("name", [telling_unless(x in QUICK, x) for x in RATES])
+@pytest.mark.parametrize("name", [thorough_unless(x in QUICK, x) for x in RATES])
 def test_bfloat16_resumes_exactly(name, mode, text, tmp_path):
     overrides = f"optimizer={name} common.bf16=true {mode}"
     if name not in ("auto", "prodigy_schedulefree"):

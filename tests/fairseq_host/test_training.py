@@ -5,9 +5,9 @@ import torch
 
 from cases import assert_same
 from commands import QUICK, RATES, assert_same_model, chosen, fairseq, live, load, logged, train
-from marks import telling_unless
+from marks import telling, thorough_unless
 
-each_name = pytest.mark.parametrize("name", [telling_unless(x in QUICK, x) for x in RATES])
+each_name = pytest.mark.parametrize("name", [thorough_unless(x in QUICK, x) for x in RATES])
 PRODIGY = chosen("prodigy_schedulefree")
 # fairseq's --bf16 flags force TPU mode, so bfloat16 is tested through Hydra.
 MODES = {
@@ -21,7 +21,7 @@ MODES = {
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        telling_unless(name in QUICK or mode == "float32", name, mode)
+        thorough_unless(mode == "float32" or (name in QUICK and "fp16" in mode), name, mode)
         for name in RATES
         for mode in MODES
     ],
@@ -90,6 +90,7 @@ def test_two_ranks_agree_resume_and_shard_to_the_same_bits(name, data, tmp_path)
 
 
 @pytest.mark.parametrize("flags", ["", f"--zero-sharding os {MODES['fp16']}"], ids=["c10d", "fp16"])
+@telling
 def test_two_ranks_resume_on_the_default_backend(flags, data, tmp_path):
     train(data, tmp_path / "whole", f"{PRODIGY} {flags}", 8, ranks=2)
     for updates in (4, 8):

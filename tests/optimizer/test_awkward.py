@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import cases
+import published
 import stepfuse
 from cases import assert_same, run
-from marks import each_optimizer, each_optimizer_in_torch, each_variant, each_variant_at_length
+from marks import each_optimizer, each_variant, each_variant_at_length
 
 
 @each_variant_at_length
@@ -117,10 +118,10 @@ def test_a_zero_rate_from_the_start_moves_nothing_and_spoils_nothing(make):
 
 
 @pytest.mark.filterwarnings("ignore:.*gradients are all zero")
-@each_optimizer_in_torch
-def test_it_learns_again_after_thousands_of_zero_gradients(make):
+@pytest.mark.parametrize("name", [name for name in cases.PLAIN if name != "lion"])  # see below
+def test_it_learns_again_after_thousands_of_zero_gradients(name):
     params = cases.parameters([(6, 5)])
-    optimizer = make(params, weight_decay=0)
+    optimizer = cases.PLAIN[name](params, weight_decay=0)
     run(optimizer, params, range(3))
     params[0].grad = torch.zeros(6, 5)
     for _ in range(2000):
@@ -129,6 +130,21 @@ def test_it_learns_again_after_thousands_of_zero_gradients(make):
     before = cases.distance(params)
     run(optimizer, params, range(60))
     assert cases.distance(params) < 0.9 * before
+
+
+def test_lion_keeps_moving_on_zero_gradients_and_turns_back_as_the_published_one_does():
+    results = []
+    for make in (stepfuse.Lion, published.lion):
+        params = cases.parameters([(6, 5)])
+        optimizer = make(params, lr=0.02)
+        run(optimizer, params, range(3))
+        params[0].grad = torch.zeros(6, 5)
+        for _ in range(2000):
+            optimizer.step()
+        assert params[0].abs().min() > 30
+        run(optimizer, params, range(60))
+        results.append(params)
+    torch.testing.assert_close(*results)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-40, 1e-22])

@@ -9,11 +9,16 @@ import torch
 import cases
 import stepfuse
 from cases import assert_same, run, saved_and_loaded, snapshot
-from marks import each_dtype, each_optimizer, each_variant, each_variant_at_length
+from marks import (
+    each_dtype,
+    each_optimizer,
+    each_variant,
+    each_variant_at_most_length,
+)
 
 
 @each_dtype
-@each_variant_at_length
+@each_variant_at_most_length
 def test_learns(make, dtype):
     params = cases.parameters(dtype=dtype)
     before = cases.distance(params)
@@ -25,7 +30,11 @@ def test_learns(make, dtype):
 
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.thorough)],
+    ids=str,
+)
 @each_variant
 def test_resume_is_exact(make, dtype, mode):
     params = cases.parameters(dtype=dtype)

@@ -13,7 +13,7 @@ import torch
 
 import cases
 import stepfuse
-from marks import each_optimizer, each_optimizer_in_torch
+from marks import each_optimizer, each_optimizer_in_torch, telling
 from stepfuse import NAG, Adafactor, DAdaptAdan, Kron
 from stepfuse import ProdigyPlusScheduleFree as Prodigy
 from stepfuse._drivers.tasks import Coefficients
@@ -150,8 +150,7 @@ def test_the_signature_shows_plain_defaults(name):
     assert "Option(" not in pydoc.render_doc(cls.__init__, renderer=pydoc.plaintext)
 
 
-@pytest.mark.thorough
-@pytest.mark.telling
+@telling
 def test_mypy_sees_the_signatures(tmp_path):
     (tmp_path / "use.py").write_text(
         "import kohya_hooks, stepfuse\n"

@@ -14,6 +14,7 @@ import cases
 import stepfuse
 from cases import ALL, PLAIN, assert_same
 from forking import ranks_on_loopback, run_ranks
+from marks import TELLING, telling
 
 MATRIX_ALGEBRA = ["auto", "kron", "prodigy-1.9-muon"]
 SHARDABLE = [
@@ -150,8 +151,12 @@ def _follows_one_process(engine, names):
 
 @pytest.mark.parametrize(
     ("engine", "names", "count"),
-    [("ddp", [*PLAIN], 2), ("zero", [*ALL], 2), ("fsdp", SHARDABLE, 2), ("fsdp", DEFAULTS, 3)],
-    ids=["ddp", "zero", "fsdp", "fsdp-on-three"],
+    [
+        *(pytest.param(engine, [*PLAIN], 2, id=engine) for engine in ("ddp", "zero")),
+        pytest.param("fsdp", DEFAULTS, 2, id="fsdp"),
+        pytest.param("fsdp", SHARDABLE, 3, id="fsdp-every-option-on-three", marks=TELLING),
+        pytest.param("zero", [*ALL], 2, id="zero-every-option", marks=pytest.mark.thorough),
+    ],
 )
 def test_ranks_give_the_result_of_one_process(engine, names, count):
     on_ranks(_follows_one_process, engine, names, count=count)
@@ -190,6 +195,7 @@ def _counts_collectives():
             )
 
 
+@telling
 def test_collectives_do_not_grow_with_the_tensors():
     on_ranks(_counts_collectives)
 
@@ -267,6 +273,7 @@ def _saves_and_resumes(engine, folder):
     _resumes(engine, folder, True)
 
 
+@telling
 def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks(tmp_path):
     on_ranks(_saves_and_resumes, "fsdp", tmp_path)
     on_ranks(_resumes, "fsdp", tmp_path, False, count=3)

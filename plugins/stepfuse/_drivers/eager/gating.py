@@ -48,17 +48,22 @@ def unconditional(trace: Trace, change: Value | None) -> tuple[list[Pair], dict[
     )
 
 
-def zeroed(value: Operand, when: Value) -> Value | None:
-    """``value * when``, if that can be had without another pass."""
+def zeroed(value: Operand, when: Value | None) -> Value | None:
+    """``value * when``, if that can be had without another pass.
+
+    With no condition it accepts the same forms, so that the guard changes no healthy run's bits.
+    """
     if not isinstance(value, Value):
         return None
+    if value.op is Op.GRAD and when is None:
+        return value
     if value.op is Op.ZERO_UNLESS and value.args[1] is when:
         return value
     if value.op in (Op.ADD, Op.SUB):
         left, right = (zeroed(term, when) for term in value.args)
         return None if left is None or right is None else pointwise(value.op, left, right)
     if value.op is Op.MUL and is_scalar(value.args[1]):
-        return pointwise(Op.MUL, value.args[0], value.args[1] * when)
+        return value if when is None else pointwise(Op.MUL, value.args[0], value.args[1] * when)
     return None
 
 

@@ -30,7 +30,7 @@ def find_descent(trace: Trace, host_numbers: Collection[str]) -> Descent | None:
             continue
         for rate, direction in (operands(term), operands(term)[::-1]):
             if rate.op is Op.NUMBER and rate.detail in host_numbers:
-                gated = direction if when is None else zeroed(direction, when)
+                gated = zeroed(direction, when)
                 return None if gated is None else Descent(gated, rate.detail)
     return None
 
