@@ -64,7 +64,7 @@ def review(cfg: Any, choice: Choice) -> None:
             "%s needs no schedule, and --lr-scheduler %s decays the rate, which also starves "
             "its average. Use --lr-scheduler fixed, with --warmup-updates if you like.",
             choice.name,
-            choice.schedule["_name"],
+            choice.schedule._name,
         )
     if choice.averages and cfg.ema.store_ema:
         logger.warning(
@@ -115,7 +115,7 @@ def refuse_distributed_modes(cfg: Any, choice: Choice) -> None:
         ),
         (
             distributed.zero_sharding == "os"
-            and (getattr(cfg.optimizer, "_name", None) == "composite" or cfg.optimization.use_bmuf),
+            and (cfg.optimizer._name == "composite" or cfg.optimization.use_bmuf),
             "--zero-sharding os",
             "can be sharded only when it is the one optimizer, without --use-bmuf",
             "Drop --zero-sharding",

@@ -24,7 +24,7 @@ class Patch:
 
     def __init__(self, name: str, folder: Path, consequence: str) -> None:
         self._name, self._folder, self._consequence = name, folder, consequence
-        self._is_settled = False  # it has run, or has been reported
+        self._needs_report = True
 
     def apply(self, owner: Any, replacement: Callable[..., Any]) -> None:
         """``replacement`` gets the original first."""
@@ -32,15 +32,15 @@ class Patch:
 
         @functools.wraps(original)
         def patched(*args: Any, **kwargs: Any) -> Any:
-            self._is_settled = True
+            self._needs_report = False
             return replacement(original, *args, **kwargs)
 
         setattr(owner, self._name, patched)
 
     def report_if_unused(self) -> None:
         """Call once it should have run."""
-        if not self._is_settled:
-            self._is_settled = True
+        if self._needs_report:
+            self._needs_report = False
             logger.error(
                 "stepfuse's patch of %s never ran in %s. %s. It is made for sd-scripts 0.10 and "
                 "0.11: use one of those, or upgrade stepfuse.",
