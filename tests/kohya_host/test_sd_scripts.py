@@ -287,10 +287,12 @@ def test_save_state_and_resume(script, images, tmp_path):
     ("theirs", "name", "options"),
     [
         (f"prodigyplus.{PRODIGY}", PRODIGY, "d0=1e-3"),
-        ("Prodigy", "Prodigy", "d0=1e-3"),
+        # With steps as large as the weights, these two would amplify any rounding. And prodigyopt
+        # scales eps by the step's new d, which is not known until backward has ended.
+        ("Prodigy", "Prodigy", "d0=1e-4 growth_rate=1.1 eps=1e-20"),
+        ("DAdaptAdan", "DAdaptAdan", "d0=1e-3 growth_rate=1.1"),
         ("AdamW", "AdamW", "weight_decay=0.1"),
         ("Lion", "Lion", "weight_decay=0.1"),
-        ("DAdaptAdan", "DAdaptAdan", "d0=1e-2"),
         ("Adafactor", "Adafactor", "relative_step=True"),
     ],
 )
