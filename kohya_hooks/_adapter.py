@@ -22,7 +22,7 @@ class Kohya(Host):
     def __init__(self) -> None:
         self.trainer = Trainer()  # a copy of an optimizer has none
         self._given: tuple[str, ...] = ()
-        self._has_stepped = False
+        self._steps = 0
 
     def amend(self, given: dict[str, Any], declaration: Declaration) -> dict[str, Any]:
         trainer = self.trainer = Trainer.find()
@@ -53,10 +53,12 @@ class Kohya(Host):
         return self._fusing.admits(param)
 
     def stepped(self) -> None:
-        if not self._has_stepped:
-            self._has_stepped = True
+        self._steps += 1
+        if self._steps == 1:
             _report.summarise(self.controls, self.trainer, self._fusing.obstacle)
             _report.add_rates_to_trackers(self.controls.optimizer, self.trainer)
+        elif self._steps == 2:  # by now a whole iteration has run
+            self._averaging.report_unused_patches()
         self._averaging.stepped()
 
     def wants_average(self) -> bool:

@@ -22,7 +22,6 @@ class Averaging:
         self._controls, self._trainer = controls, trainer
         self._optimizer: Any = None  # held once the trainer may call us back
         self._patches: list[Patch] = []
-        self._steps = 0
         self._just_stepped = False
         self._stepped_to: dict[Tensor, Tensor] = {}
 
@@ -40,11 +39,11 @@ class Averaging:
             patch.apply(trainer.network, self._limit_the_average)
             self._patches.append(patch)
 
+    def report_unused_patches(self) -> None:
+        for patch in self._patches:
+            patch.report_if_unused()
+
     def stepped(self) -> None:
-        self._steps += 1
-        if self._steps == 2:  # by now a whole iteration has run
-            for patch in self._patches:
-                patch.report_if_unused()
         self._just_stepped = True
         if self._optimizer is not None and "textual_inversion" in self._trainer.script:
             params = (param for group in self._optimizer.param_groups for param in group["params"])

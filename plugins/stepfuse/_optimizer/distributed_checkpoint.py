@@ -35,9 +35,8 @@ def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
             state.update({name: None for part in algorithm.parts for name in part.set_aside})
 
 
-def fit(algorithm: Algorithm, saved: SavedGroup) -> None:
+def fit(declared: Declared, saved: SavedGroup) -> None:
     """Undo `make_uniform`, and lay samples out as each parameter wants them."""
-    declared = Declared(algorithm, saved.values)
     for entry in saved.entries:
         param, _, state = entry
         for name, x in state.items():

@@ -42,8 +42,8 @@ class Loader:
             loading.complete(group, algorithm.running, checks)
             for part in algorithm.parts:
                 part.resume(group)
-            distributed_checkpoint.fit(algorithm, group)
             declared = Declared(algorithm, group.values)
+            distributed_checkpoint.fit(declared, group)
             for entry in group.entries:
                 loading.check_entry(entry, declared.shapes(entry))
         return groups

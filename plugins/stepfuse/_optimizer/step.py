@@ -142,11 +142,8 @@ class Stepper:
     def _plan(self, index: int, phase: Hashable) -> tuple[Variant, Coefficients]:
         algorithm, group = self._algorithm, self._run.groups[index]
         coefficients = algorithm.coefficients(group, phase)
-        flags, numbers, guard = (
-            coefficients.flags,
-            (*coefficients.numbers,),
-            group["skip_nonfinite"],
-        )
+        flags, numbers = coefficients.flags, tuple(coefficients.numbers)
+        guard = group["skip_nonfinite"]
         rest = (frozenset(coefficients.on_host), group["stochastic_rounding"], group["seed"], index)
         key = (*flags.items(), numbers, guard, rest)
         if key not in self._variants:

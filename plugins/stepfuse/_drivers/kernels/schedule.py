@@ -24,7 +24,10 @@ class Schedule(Passes):
         return self.tiling.regions(self.reduced_axes(total)) if divided else 1
 
     def _is_total(self, reduction: Value) -> bool:
+        if super()._is_total(reduction):
+            return True
+        if self.is_divided(source_of(reduction)):
+            return False
         # Shared state is stored a domain at a time, so a reduction of it cannot wait until then.
-        needed = in_order(x for store in self.shared_stores for x in store if x is not None)
-        shared = not self.is_divided(source_of(reduction))
-        return (shared and reduction in needed) or super()._is_total(reduction)
+        stored = (x for store in self.shared_stores for x in store if x is not None)
+        return reduction in in_order(stored)
