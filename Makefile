@@ -48,7 +48,7 @@ $(VENV)/torch.done:
 	touch $@
 
 $(VENV)/fairseq.done: $(VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairseq_hook.py
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable .
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[cpu]'
 	$(BIN)/stepfuse setup fairseq
 	touch $@
 

@@ -12,6 +12,7 @@ import sys
 import traceback
 import types
 import warnings
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from pathlib import Path
 import torch
 
 import kernel_checks as checks
-from cases import PLAIN, WITH_KERNELS
+from cases import ALL, PLAIN
 
 _DTYPES = {"F32": torch.float32, "F64": torch.float64, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
@@ -51,24 +52,30 @@ def matches_the_trace(name: str, device: str) -> None:
     assert not faults, faults
 
 
-def _all_checks(device: str) -> list[partial[None]]:
-    defaults = [name for name in PLAIN if name in WITH_KERNELS]
-    traces = [partial(matches_the_trace, name) for name in _recorded().CASES]
-    found = [partial(checks.follows_torch, name, torch.float32) for name in WITH_KERNELS]
-    for name in defaults:
-        found += [partial(checks.follows_torch, name, dtype) for dtype in checks.DTYPES[1:]]
-        found += [partial(checks.fusing_changes_no_bit, name, dtype) for dtype in checks.DTYPES[:2]]
-        found += [partial(checks.memory_changes_no_bit, name, torch.bfloat16)]
-        found += [partial(checks.resumes_on_the_other_backend, name)]
-    if device == "cpu":
-        return [x for x in found + traces if "nag" in x.args or "nag-base" in x.args]
-    found += [partial(checks.auto_takes_the_kernels, name, torch.bfloat16) for name in defaults]
+def first_checks() -> list[partial[None]]:
+    """Whether the kernels that most people would use are right. Without that no time matters."""
+    names = ("adamw", "prodigy", "auto", "lion")
+    found = [partial(checks.follows_torch, x, dtype) for x in names for dtype in checks.DTYPES[:2]]
+    return [*found, partial(checks.tf32_changes_no_bit, "auto")]
+
+
+def other_checks(device: str) -> list[partial[None]]:
+    found = [partial(checks.auto_takes_the_kernels, name, torch.bfloat16) for name in PLAIN]
     found += [partial(checks.a_step_never_waits_for_the_gpu, name) for name in PLAIN]
-    found += [
-        partial(checks.rounding_is_unbiased_and_white),
-        partial(checks.a_tensor_past_2_to_the_31),
-    ]
-    return found + traces
+    found += [partial(checks.tf32_changes_no_bit, name) for name in checks.WITH_PRODUCTS[1:]]
+    found += [partial(checks.rounding_is_unbiased_and_white)]
+    found += [partial(checks.a_tensor_past_2_to_the_31)]
+    anywhere = []
+    for name in PLAIN:
+        anywhere += [partial(checks.fusing_changes_no_bit, name, x) for x in checks.DTYPES[:2]]
+        anywhere += [partial(checks.follows_torch, name, x) for x in checks.DTYPES[1:]]
+        anywhere += [partial(checks.memory_changes_no_bit, name, torch.bfloat16)]
+        anywhere += [partial(checks.resumes_on_other_backends, name)]
+    anywhere += [partial(checks.follows_torch, name, torch.float32) for name in ALL]
+    anywhere += [partial(matches_the_trace, name) for name in _recorded().CASES]
+    if device == "cpu":
+        return [x for x in anywhere if "nag" in x.args or "nag-base" in x.args]
+    return found + anywhere
 
 
 def _label(check: partial[None]) -> str:
@@ -84,12 +91,11 @@ def _run(check: partial[None], device: str) -> None:
         torch.cuda.empty_cache()
 
 
-def run_all(device: str, workers: int) -> tuple[int, list[str]]:
-    """The number of checks, and a report of each that failed."""
-    found, failures = _all_checks(device), []
+def failures(found: list[partial[None]], device: str, workers: int) -> Iterator[str]:
+    """A report of each check that fails."""
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         for check, future in [(check, pool.submit(_run, check, device)) for check in found]:
-            if error := future.exception():
-                failures.append(f"{_label(check)}\n{''.join(traceback.format_exception(error))}")
+            error = future.exception()
             print("FAILED" if error else "ok", _label(check), file=sys.stderr, flush=True)
-    return len(found), failures
+            if error:
+                yield f"{_label(check)}\n{''.join(traceback.format_exception(error))}"

@@ -1,6 +1,7 @@
 """Runs the kernels' checks and benchmarks on a GPU, and writes a table and a chart.
 
-It needs only torch and Triton: nothing has to be installed, and nothing is downloaded.
+The most telling results come first, and each is written at once. It needs only torch and Triton:
+nothing has to be installed, and nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ import argparse
 import importlib.util
 import os
 import sys
+import traceback
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-PEERS = "prodigy-plus-schedule-free==2.0.1 timm==1.0.32 opt_einsum"
+PEERS = "prodigy-plus-schedule-free==2.0.1 timm==1.0.32 opt_einsum bitsandbytes"
 
 
 def arguments() -> argparse.Namespace:
@@ -70,21 +73,36 @@ def main() -> None:
             for stream in (file, sys.stdout):
                 print(text, file=stream, flush=True)
 
+        def check(title: str, found: list[Any]) -> None:
+            write(f"## {title}\n")
+            before = len(failures)
+            for failure in gpu_checks.failures(found, device, args.workers):
+                failures.append(failure)
+                write(f"```\n{failure}```\n")
+            write(f"{len(found) - len(failures) + before} of {len(found)} checks passed.\n")
+
         write(f"# {card}\n\n{versions}\n")
+        if args.only != "goals":
+            check("The main kernels", gpu_checks.first_checks())
         if args.only != "checks":
-            write("| Measure | Result | Goal | Met | From |\n|---|---|---|---|---|")
+            write("## Goals\n\n| Measure | Result | Goal | Met | From |\n|---|---|---|---|---|")
             bars = []
-            for goal in gpu_goals.measure(device):
-                met = "yes" if goal.share >= 1 else "no"
-                write(f"| {goal.name} | {goal.result} | {goal.aim} | {met} | {goal.detail} |")
-                bars.append((goal.name, goal.share, goal.result))
-                (args.out / "goals.svg").write_text(bar_chart(card, bars), encoding="utf-8")
+            for measure in gpu_goals.measures(device):
+                try:
+                    for goal in measure():
+                        met = "yes" if goal.share >= 1 else "no"
+                        write(
+                            f"| {goal.name} | {goal.result} | {goal.aim} | {met} | {goal.detail} |"
+                        )
+                        bars.append((goal.name, goal.share, goal.result))
+                        (args.out / "goals.svg").write_text(bar_chart(card, bars), encoding="utf-8")
+                except Exception as error:  # the other goals are still worth having
+                    traceback.print_exc()
+                    failures.append(repr(error)[:200])
+                    write(f"| A measure failed | | | no | `{failures[-1]}` |")
             write("\n![Each result as a share of its goal](goals.svg)\n")
         if args.only != "goals":
-            count, failures = gpu_checks.run_all(device, args.workers)
-            write(f"{count - len(failures)} of {count} checks passed.")
-            for failure in failures:
-                write(f"\n```\n{failure}```")
+            check("Everything else", gpu_checks.other_checks(device))
     sys.exit(bool(failures))
 
 

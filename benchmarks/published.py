@@ -43,6 +43,10 @@ def lion(params: Any, **options: Any) -> Any:
     return Lion(params, **options)
 
 
+def bitsandbytes(name: str, params: Any, **options: Any) -> Any:
+    return getattr(importlib.import_module("bitsandbytes.optim"), name)(params, **options)
+
+
 def _timm(module: str) -> Any:
     """One of timm's optimizer modules, without the package's need for torchvision."""
     if "timm" not in sys.modules:

@@ -6,20 +6,25 @@ import argparse
 import logging
 import math
 import platform
-import statistics
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 import published
 import shape_sets
 import stepfuse
+from stepfuse._drivers.backend import BACKENDS
+from timing import CYCLE, medians, repeated
+from traffic import layer_wise
 
-Make = Callable[[list[torch.nn.Parameter]], Any]
+Make = Callable[..., Any]
 
 
 class Case(NamedTuple):
@@ -28,20 +33,25 @@ class Case(NamedTuple):
     dtype: torch.dtype = torch.float32
     most_elements: float = 1.2e8  # both sides' weights, gradients and state must fit in memory
     largest: float = math.inf  # Kron takes seconds over each of the largest tensors
+    steps: int = 1  # ours is the mean of so many
 
 
 _NAG = {"lr": 1e-3, "momentum": 0.9}
 _ONE_DIAG = {"memory_save_mode": "one_diag"}
+_FUSED_ADAMW = partial(published.adamw, fused=True)
 CASES = {
-    "adamw": Case(stepfuse.AdamW, published.adamw),
-    "adamw-bf16": Case(stepfuse.AdamW, published.adamw, torch.bfloat16),
-    "adamw-fused": Case(stepfuse.AdamW, partial(published.adamw, fused=True)),
-    "lion": Case(stepfuse.Lion, published.lion),
-    "auto": Case(stepfuse.Auto, published.prodigy),
-    "auto-bf16": Case(stepfuse.Auto, published.prodigy, torch.bfloat16),
     "prodigy": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy),
     "prodigy-bf16": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy, torch.bfloat16),
+    "adamw": Case(stepfuse.AdamW, _FUSED_ADAMW),
+    "adamw-bf16": Case(stepfuse.AdamW, _FUSED_ADAMW, torch.bfloat16),
+    "nag": Case(
+        partial(stepfuse.NAG, **_NAG), partial(torch.optim.SGD, **_NAG, nesterov=True, fused=True)
+    ),
+    "adafactor": Case(stepfuse.Adafactor, published.adafactor),
     "prodigy-classic": Case(stepfuse.Prodigy, published.classic_prodigy),
+    "adan": Case(stepfuse.DAdaptAdan, published.adan),
+    "lion": Case(stepfuse.Lion, published.lion),
+    "auto": Case(stepfuse.Auto, published.prodigy, steps=CYCLE),
     # Every one of Kron's first 500 steps fits the factors.
     "kron-one_diag": Case(
         partial(stepfuse.Kron, **_ONE_DIAG),
@@ -50,64 +60,80 @@ CASES = {
         largest=4.2e6,
     ),
     "kron": Case(stepfuse.Kron, published.kron, most_elements=2e6, largest=1.7e6),
-    "adan": Case(stepfuse.DAdaptAdan, published.adan),
-    "adafactor": Case(stepfuse.Adafactor, published.adafactor),
-    "nag-foreach": Case(
-        partial(stepfuse.NAG, **_NAG), partial(torch.optim.SGD, **_NAG, nesterov=True, foreach=True)
-    ),
-    "nag-fairseq": Case(partial(stepfuse.NAG, **_NAG), partial(published.nag, **_NAG)),
 }
-_GROWN = ("prodigy", "prodigy-classic", "kron-one_diag", "adan", "adafactor", "nag-foreach")
+_PRODUCTS = ((torch, "mm"), (torch, "bmm"), (torch.linalg, "solve_triangular"))
+_LARGEST_COPY = 2**29  # bytes; no cache holds this, so a longer one takes time in proportion
 
 
-def medians(steps: list[Callable[[], Any]], seconds: float, device: str) -> list[float]:
-    """Each function's median time in ms, after a first call that makes its state."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for step in steps:
-        step()
-    times: list[list[float]] = [[] for _ in steps]
-    end = time.perf_counter() + seconds
-    while len(times[0]) < 2 or (time.perf_counter() < end and len(times[0]) < 40):
-        for step, record in zip(steps, times, strict=True):
-            wait()
-            start = time.perf_counter()
-            step()
-            wait()
-            record.append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(record) for record in times]
+class Bench(NamedTuple):
+    shape_set: str
+    backend: str
+    seconds: float
+    device: str
+
+    def shapes(self, case: Case) -> list[tuple[int, ...]]:
+        return shape_sets.shapes(self.shape_set, case.most_elements, case.largest)
+
+    def parameters(self, case: Case) -> list[torch.nn.Parameter]:
+        return shape_sets.parameters(self.shapes(case), case.dtype, self.device)
+
+    def compare(self, case: Case) -> str:
+        optimizer = case.ours(self.parameters(case), backend=self.backend)
+        first = _seconds(optimizer.step)
+        size = _least_traffic(optimizer) // 2
+        source = torch.ones(min(size, _LARGEST_COPY) // 4, device=self.device)
+        steps = [repeated(optimizer.step, case.steps), case.theirs(self.parameters(case)).step]
+        steps.append(partial(source.clone().copy_, source))
+        ours, theirs, copy = medians(steps, self.seconds, self.device)
+        ours, copy, shapes = ours / case.steps, copy * size / source.nbytes, self.shapes(case)
+        cells = [f"{len(shapes)} tensors, {sum(map(math.prod, shapes)) / 1e6:.0f} M"]
+        cells += [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}x", f"{ours / copy:.2f}x"]
+        over_products = _over_products(steps[0]) if self.device == "cpu" else ""
+        return " | ".join([*cells, over_products, f"{first:.1f}"])
+
+    def many_groups(self, case: Case) -> str:
+        """The step with a rate for each tensor, over the step with one."""
+        together = case.ours(self.parameters(case), backend=self.backend)
+        apart = layer_wise(case.ours, self.parameters(case), backend=self.backend)
+        steps = [repeated(each.step, case.steps) for each in (together, apart)]
+        one, many = medians(steps, self.seconds / 3, self.device)
+        return f"{many / one:.2f}x"
 
 
-def compare(name: str, case: Case, seconds: float, device: str) -> str:
-    sizes = shape_sets.shapes(name, case.most_elements, case.largest)
-    steps = [make(shape_sets.parameters(sizes, case.dtype, device)).step for make in case[:2]]
-    ours, theirs = medians(steps, seconds, device)
-    return f"{_size(sizes)} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f}x"
+def _seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
 
-def yardsticks(name: str, seconds: float, device: str) -> str:
-    sizes = shape_sets.shapes(name, Case._field_defaults["most_elements"])
-    params = shape_sets.parameters(sizes, device=device)
-    source = torch.ones(sum(param.numel() for param in params), device=device)
-    steps = [torch.optim.AdamW(params, fused=True).step, partial(source.clone().copy_, source)]
-    adamw, copy = medians(steps, seconds, device)
-    return f"On {_size(sizes)}: fused AdamW {adamw:.1f} ms, one copy of the weights {copy:.1f} ms."
+def _least_traffic(optimizer: Any) -> int:
+    """The bytes of reading the gradients once, and reading and writing weights and state once."""
+    tensors = [x for x in tree_leaves([*optimizer.state.values()]) if torch.is_tensor(x)]
+    return sum(3 * param.nbytes for param in optimizer.state) + sum(2 * x.nbytes for x in tensors)
 
 
-def growth(name: str, case: Case, seconds: float, device: str) -> str:
-    sizes = shape_sets.shapes(name, case.most_elements / 10, case.largest)
-    steps = [case.ours(shape_sets.parameters(sizes * n, case.dtype, device)).step for n in (1, 10)]
-    once, tenfold = medians(steps, seconds, device)
-    return f"{tenfold / once:.1f}x"
+def _over_products(step: Callable[[], Any]) -> str:
+    """A step's time, over the part of it that is spent inside matrix products and solves."""
+    spent = []
 
+    def timed(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        start, result = time.perf_counter(), function(*args, **options)
+        spent.append(time.perf_counter() - start)
+        return result
 
-def _size(sizes: list[tuple[int, ...]]) -> str:
-    return f"{len(sizes)} tensors, {sum(map(math.prod, sizes)) / 1e6:.0f} M"
+    with ExitStack() as patches:
+        for module, name in _PRODUCTS:
+            replacement = partial(timed, getattr(module, name))
+            patches.enter_context(mock.patch.object(module, name, replacement))
+        whole = _seconds(step)
+    return f"{whole / sum(spent):.2f}x" if spent else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", nargs="+", choices=shape_sets.SETS, default=[*shape_sets.SETS])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
+    parser.add_argument("--backend", choices=BACKENDS, default="auto")
     parser.add_argument("--seconds", type=float, default=6, help="time to spend on each row")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     args = parser.parse_args()
@@ -117,17 +143,14 @@ def main() -> None:
     hardware = torch.cuda.get_device_name() if args.device == "cuda" else platform.machine()
     print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in args.sets:
-        print(f"\n{name}\n\n| Case | Size | stepfuse, ms | Published, ms | Ratio |")
-        print("|---|---|---|---|---|")
+        bench = Bench(name, args.backend, args.seconds, args.device)
+        print(f"\n{name}\n\n| Case | Size | stepfuse, ms | Published, ms | Ratio ", end="")
+        print("| Over a copy | Over its products | First step, s |\n" + "|---" * 8 + "|")
         for label in args.cases:
-            row = compare(name, CASES[label], args.seconds, args.device)
-            print(f"| {label} | {row} |", flush=True)
-        print("\n" + yardsticks(name, args.seconds, args.device), flush=True)
+            print(f"| {label} | {bench.compare(CASES[label])} |", flush=True)
         if name == "sd15_lora_r16":
-            each = (
-                f"{x} {growth(name, CASES[x], 2, args.device)}" for x in args.cases if x in _GROWN
-            )
-            print("Time at ten times the tensors: " + ", ".join(each), flush=True)
+            each = (f"{x} {bench.many_groups(CASES[x])}" for x in args.cases if x != "kron")
+            print("\nWith a group for each tensor: " + ", ".join(each), flush=True)
 
 
 if __name__ == "__main__":

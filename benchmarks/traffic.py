@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shape_sets
 import stepfuse
 from stepfuse._drivers.kernels.plan import Plan
+from stepfuse._drivers.kernels.stages import lower
 from stepfuse._drivers.kernels.triton import runtime
 from stepfuse._language.operations import Op
 
@@ -33,6 +35,13 @@ OPTIMIZERS: dict[str, Make] = {
 }
 
 
+def layer_wise(make: Make, params: list[torch.Tensor], **options: Any) -> Any:
+    """An optimizer with a group and a rate for each tensor."""
+    lr = make(params[:1]).param_groups[0]["lr"]
+    groups = [{"params": [param], "lr": lr * 0.999**at} for at, param in enumerate(params)]
+    return make(groups, lr=lr, **options)
+
+
 class _DeviceWork(TorchDispatchMode):
     """Counts torch's operations that would launch a kernel or a copy."""
 
@@ -41,43 +50,74 @@ class _DeviceWork(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         on_host = isinstance(result, torch.Tensor) and result.is_cpu
-        self.count += not (
-            on_host or func.is_view or "empty" in str(func) or "profiler" in str(func)
-        )
+        free = any(word in str(func) for word in ("empty", "profiler"))
+        self.count += not (on_host or func.is_view or free)
         return result
 
 
+class _Source(torch.autograd.Function):
+    """Gives its inputs gradients, without any arithmetic."""
+
+    @staticmethod
+    def forward(context: Any, *params: torch.Tensor) -> torch.Tensor:
+        context.params = params
+        return params[0].new_empty(())
+
+    @staticmethod
+    def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.empty_like, context.params))
+
+
+def backward(params: list[torch.Tensor]) -> None:
+    """Run the hooks, with the shapes mixed as in a model, whose layers each have several."""
+    mixed = random.Random(0).sample(params, len(params))
+    for param in params:
+        param.grad = None
+    _Source.apply(*mixed).backward(torch.empty((), device=params[0].device))
+
+
 @contextmanager
-def dry_run(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Iterator[Any]:
+def dry_run(
+    make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype, backend: str = "triton"
+) -> Iterator[Any]:
     """An optimizer on the meta device after two steps, whose kernels are counted and not run.
 
     Reading the meta device raises, so a host read would show.
     """
     params = [torch.empty(x, dtype=dtype, device="meta", requires_grad=True) for x in shapes]
-    for param in params:
-        param.grad = torch.empty_like(param)
     with (
         mock.patch.object(runtime, "obstacle", return_value=None),
         mock.patch.object(runtime, "launch"),
     ):
-        optimizer = make(params, backend="triton")
-        optimizer.step()
-        optimizer.step()
+        optimizer = make(params, backend=backend)
+        for _ in range(2):
+            backward(params)
+            optimizer.step()
         yield optimizer
 
 
-def launches(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> int:
+def launches(
+    make: Make,
+    shapes: list[tuple[int, ...]],
+    dtype: torch.dtype,
+    fused: bool = False,
+    backend: str = "triton",
+) -> int:
     """Kernels and copies in a step: Triton's and torch's."""
-    with dry_run(make, shapes, dtype) as optimizer, _DeviceWork() as work:
+    make = partial(make, fused_back_pass=fused)
+    with dry_run(make, shapes, dtype, backend) as optimizer, _DeviceWork() as work:
         runtime.launch.reset_mock()
+        if fused:
+            backward(optimizer.param_groups[0]["params"])
         optimizer.step()
         return work.count + runtime.launch.call_count
 
 
 def plans(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Plan]:
-    """The kernels' plan for each distinct shape that has one."""
+    """The kernels' plans for each distinct shape."""
     with dry_run(make, [*dict.fromkeys(shapes)], dtype) as optimizer:
-        return [plan for plan in optimizer._backend.kernels.plans.values() if plan is not None]
+        routes = filter(None, optimizer._backend.kernels.routes.values())
+        return [plan for route in routes for plan in route.plans]
 
 
 def bytes_moved(plan: Plan) -> int:
@@ -86,7 +126,7 @@ def bytes_moved(plan: Plan) -> int:
     Reading every eleventh element counts as reading all.
     """
     schedule, moved = plan.schedule, 0
-    for stage in plan.stages:
+    for stage in lower(schedule, plan.setting):
         for (_, writes), value in stage.touched.items():
             size = plan.tiling.size(schedule.domains[value])
             if value.op is Op.STATE:
@@ -108,13 +148,13 @@ def bytes_per_element(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dt
 
 def main() -> None:
     lora, unet = shape_sets.shapes("sdxl_lora_r32"), shape_sets.shapes("sdxl_unet_full")
-    print("| Optimizer | Launches, SDXL LoRA | Bytes an element, SDXL U-Net |\n|---|---|---|")
+    print("| Optimizer | Launches, SDXL LoRA | Fused | A group for each tensor ", end="")
+    print("| Bytes an element, SDXL U-Net |\n|---|---|---|---|---|")
     for name, make in OPTIMIZERS.items():
-        count, size = (
-            launches(make, lora, torch.float32),
-            bytes_per_element(make, unet, torch.bfloat16),
-        )
-        print(f"| {name} | {count} | {size:.1f} |")
+        counts = [launches(make, lora, torch.float32, fused) for fused in (False, True)]
+        counts.append(launches(partial(layer_wise, make), lora, torch.float32))
+        size = bytes_per_element(make, unet, torch.bfloat16)
+        print(f"| {name} | {' | '.join(map(str, counts))} | {size:.1f} |")
 
 
 if __name__ == "__main__":

@@ -68,9 +68,6 @@ ALL = {
     ),
 }
 
-# Matrix algebra stays in torch. Muon's vectors have kernels, but those are 1.9's own.
-WITH_KERNELS = [name for name in ALL if not name.startswith(("auto", "kron", "prodigy-1.9-muon"))]
-
 SMALL = [(), (1,), (7,), (7,), (40, 3), (40, 3), (40, 3), (3, 40), (33, 20), (6, 5, 3, 3)]
 
 

@@ -1,21 +1,30 @@
 """What the kernels must do on any device.
 
-test_kernels.py runs these under the interpreter, and `make gpu-report` on a GPU, where pytest
-may not be installed.
+test_kernels.py runs these natively and under Triton's interpreter, and `make gpu-report` on a GPU,
+where pytest may not be installed.
 """
 
 import copy
 import math
+from contextlib import contextmanager
 
 import torch
 
 import cases
 from cases import ALL, assert_same, run, snapshot
 
+WITH_PRODUCTS = ("auto", "kron", "prodigy-1.9-muon")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# A vector, a tall and a wide matrix and a convolution, each of several regions with a ragged
-# last one; and small shapes.
-TILED = [(33000,), (1030, 24), (260, 136), (70, 33, 3, 3), (), (11, 40)]
+# A vector, a tall and a wide matrix and two convolutions, of which one folds, each of several
+# regions with a ragged last one; and small shapes.
+TILED = {
+    "triton": [(33000,), (1030, 24), (260, 136), (20, 33, 3, 3), (18, 40, 3, 3), (), (11, 40)],
+    "native": [(70001,), (4200, 16), (260, 300), (40, 33, 3, 3), (170, 48, 3, 3), (), (11, 40)],
+}
+
+
+def _tolerance(dtype):
+    return 1e-4 if dtype == torch.float32 else 1e-2
 
 
 def _tensors(tree):
@@ -45,14 +54,14 @@ def assert_close(got, want, start, tolerance):
         assert math.isclose(ours.get("d", 0), theirs.get("d", 0), rel_tol=tolerance)
 
 
-def follows_torch(name, dtype, device, shapes=TILED):
+def follows_torch(name, dtype, device, shapes=None, backend="triton"):
     """Also through a bad gradient. The gradients are given, so that errors do not feed back."""
     results = []
-    for backend in ("triton", "torch"):
-        params = cases.parameters(shapes, dtype, device)
+    for each in (backend, "torch"):
+        params = cases.parameters(shapes or TILED[backend], dtype, device)
         params[-1].data.zero_()  # as a LoRA's up-projection starts
         start = copy.deepcopy(params)
-        optimizer = ALL[name](params, backend=backend, stochastic_rounding=False)
+        optimizer = ALL[name](params, backend=each, stochastic_rounding=False)
         for step in range(3):
             for index, param in enumerate(params):
                 param.grad = cases.gradient(start[index], index, step)
@@ -60,14 +69,14 @@ def follows_torch(name, dtype, device, shapes=TILED):
                 params[len(params) // 2].grad.view(-1)[-1] = math.nan
             optimizer.step()
         results.append(snapshot(optimizer))
-    assert_close(*results, start, 1e-4 if dtype == torch.float32 else 1e-2)
+    assert_close(*results, start, _tolerance(dtype))
 
 
-def fusing_changes_no_bit(name, dtype, device, shapes=TILED):
+def fusing_changes_no_bit(name, dtype, device, backend="triton"):
     results = []
     for how in ("step", "step_param", "hooks"):
-        params = cases.parameters(shapes, dtype, device)
-        options = {"fused_back_pass": how == "hooks", "bucket_size": 30000, "backend": "triton"}
+        params = cases.parameters(TILED[backend], dtype, device)
+        options = {"fused_back_pass": how == "hooks", "bucket_size": 30000, "backend": backend}
         optimizer = ALL[name](cases.in_two_groups(params), **options)
         for step in range(2):
             for index, param in reversed([*enumerate(params)]):
@@ -77,8 +86,12 @@ def fusing_changes_no_bit(name, dtype, device, shapes=TILED):
             optimizer.step()
             optimizer.zero_grad()
         results.append(snapshot(optimizer))
-    assert_same(results[1], results[0])
-    assert_same(results[2], results[0])
+    for got in results[1:]:
+        if params[0].is_cuda and name.startswith(WITH_PRODUCTS):  # cuBLAS rounds by the batch
+            start = cases.parameters(TILED[backend], dtype, device)
+            assert_close(got, results[0], start[::2] + start[1::2], _tolerance(dtype))
+        else:
+            assert_same(got, results[0])
 
 
 def _unaligned(x):
@@ -87,12 +100,12 @@ def _unaligned(x):
     return memory[1:-8].view(x.shape).copy_(x.detach())
 
 
-def memory_changes_no_bit(name, dtype, device):
+def memory_changes_no_bit(name, dtype, device, backend="triton"):
     """Unaligned and transposed tensors, and ones that move between steps."""
     shapes, results = [(40, 16), (40, 16), (33, 5), (8, 40)], []
     for awkward in (False, True):
         params, left = cases.parameters(shapes, dtype, device), []
-        optimizer = ALL[name](params, backend="triton")
+        optimizer = ALL[name](params, backend=backend)
         for step in range(3):
             for index, param in enumerate(params):
                 param.grad = cases.gradient(param, index, step)
@@ -112,13 +125,13 @@ def memory_changes_no_bit(name, dtype, device):
             assert memory[-8:].eq(7).all()
 
 
-def resumes_on_the_other_backend(name, device):
+def resumes_on_other_backends(name, device, backends=("triton", "torch", "triton")):
     shapes = [(40, 16), (7,), (6, 33, 3, 3)]
     start, params = cases.parameters(shapes, device=device), cases.parameters(shapes, device=device)
     unbroken = ALL[name](params, backend="torch")
     run(unbroken, params, range(3))
     params, saved = copy.deepcopy(start), None
-    for step, backend in enumerate(("triton", "torch", "triton")):
+    for step, backend in enumerate(backends):
         optimizer = ALL[name](params, backend=backend)
         if saved:
             optimizer.load_state_dict(saved)
@@ -127,14 +140,14 @@ def resumes_on_the_other_backend(name, device):
     assert_close(snapshot(optimizer), snapshot(unbroken), start, 1e-4)
 
 
-def rounding_is_unbiased_and_white(device):
+def rounding_is_unbiased_and_white(device, backend="triton"):
     """Steps of 1/32 of bfloat16's spacing: each element draws afresh, with a chance of 1 in 32."""
     steps, chance, length = 64, 1 / 32, 8192
     params = [
         torch.full((length,), x, dtype=torch.bfloat16, device=device, requires_grad=True)
         for x in (1.5, 1.5, -1.5)
     ]
-    optimizer = cases.PLAIN["nag"](params, lr=2**-12, momentum=0, backend="triton")
+    optimizer = cases.PLAIN["nag"](params, lr=2**-12, momentum=0, backend=backend)
     for param in params:
         param.grad = torch.ones_like(param)
     path = [torch.stack(params).detach().double()]
@@ -151,8 +164,28 @@ def rounding_is_unbiased_and_white(device):
     assert abs(z.sum(0).var() / steps - 1) < 0.05
 
 
+@contextmanager
+def matmul_precision(precision):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def tf32_changes_no_bit(name, device):
+    results = []
+    for precision in ("highest", "high"):
+        params = cases.parameters([(130, 128), (128, 300), (40, 16)], device=device)
+        with matmul_precision(precision):
+            run(optimizer := ALL[name](params), params, range(9))
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
 def a_step_never_waits_for_the_gpu(name, device):
-    params = cases.parameters(TILED, torch.bfloat16, device)
+    params = cases.parameters(TILED["triton"], torch.bfloat16, device)
     optimizer = ALL[name](params)
     run(optimizer, params, range(3))
     for param in params:
@@ -167,7 +200,7 @@ def a_step_never_waits_for_the_gpu(name, device):
 def auto_takes_the_kernels(name, dtype, device):
     results = []
     for backend in ("auto", "triton"):
-        params = cases.parameters(TILED, dtype, device)
+        params = cases.parameters(TILED["triton"], dtype, device)
         optimizer = ALL[name](params, backend=backend)
         run(optimizer, params, range(2))
         results.append(snapshot(optimizer))

@@ -1,11 +1,11 @@
-"""Runs a test for each optimizer of `cases`, on both backends."""
+"""Runs a test for each optimizer of `cases`, on every backend."""
 
 from functools import partial
 
 import pytest
 import torch
 
-from cases import ALL, PLAIN, WITH_KERNELS
+from cases import ALL, PLAIN
 
 SLOW_KERNELS = [pytest.mark.kernels, pytest.mark.thorough]
 # Between them these have every kind of pass and of state.
@@ -22,17 +22,24 @@ def thorough_unless(quick, *values, **options):
     return pytest.param(*values, marks=() if quick else pytest.mark.thorough, **options)
 
 
-def _each(table, quick, quick_in_torch=ALL):
-    """Kernels are interpreted, so only the optimizers in ``quick`` use them in CI."""
-    runs = [thorough_unless(name in quick_in_torch, make, id=name) for name, make in table.items()]
-    for name in table.keys() & WITH_KERNELS:
-        marks = SLOW_KERNELS
+def _each(table, quick, quick_at_length=ALL):
+    """Triton is interpreted, so only the optimizers in ``quick`` use it in CI."""
+    runs = []
+    for name, make in table.items():
+        marks = {"native": [] if name in quick_at_length else [pytest.mark.thorough]}
+        marks["torch"] = marks["native"] or ([] if name in PLAIN else TELLING)
+        marks["triton"] = SLOW_KERNELS
         if name in quick:
-            marks = [pytest.mark.kernels, *(() if name in QUICK_KERNELS else TELLING)]
-        runs.append(
-            pytest.param(partial(ALL[name], backend="triton"), id=f"{name}-triton", marks=marks)
-        )
-    return pytest.mark.parametrize("make", sorted(runs, key=lambda run: run.id))
+            marks["triton"] = [pytest.mark.kernels, *(() if name in QUICK_KERNELS else TELLING)]
+        for backend, each in marks.items():
+            run = partial(make, backend=backend)
+            runs.append(pytest.param(run, id=f"{name}-{backend}", marks=each))
+    return pytest.mark.parametrize("make", runs)
+
+
+def _in_torch(table):
+    makers = [partial(make, backend="torch") for make in table.values()]
+    return pytest.mark.parametrize("make", makers, ids=table)
 
 
 each_optimizer = _each(PLAIN, quick=PLAIN)
@@ -40,9 +47,9 @@ each_variant = _each(ALL, quick=PLAIN)
 # For tests of many steps or many elements.
 each_optimizer_at_length = _each(PLAIN, quick=())
 each_variant_at_length = _each(ALL, quick=())
-each_variant_at_most_length = _each(ALL, quick=(), quick_in_torch=PLAIN)
+each_variant_at_most_length = _each(ALL, quick=(), quick_at_length=PLAIN)
 # For tests of the torch driver itself.
-each_optimizer_in_torch = pytest.mark.parametrize("make", PLAIN.values(), ids=PLAIN)
-each_variant_in_torch = pytest.mark.parametrize("make", ALL.values(), ids=ALL)
+each_optimizer_in_torch = _in_torch(PLAIN)
+each_variant_in_torch = _in_torch(ALL)
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])

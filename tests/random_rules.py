@@ -9,7 +9,7 @@ import torch
 import cases
 from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task, Variant
+from stepfuse._drivers.tasks import Coefficients, Variant, Work
 from stepfuse._language.printer import Listing
 from stepfuse._language.reference import interpret
 from stepfuse._language.rule import Rule
@@ -144,10 +144,10 @@ def _whole(x):
     return (x.full_tensor() if is_sharded(x) else x).detach().clone()
 
 
-def _state_of(trace, task):
-    found = {key: _whole(task.state[key]) for key in trace.states if key in task.state}
+def _state_of(trace, slot, state):
+    found = {key: _whole(state[key]) for key in trace.states if key in state}
     for key, x in found.items():
-        if task.slot.sharded and (stride := trace.states[key].stride) > 1:
+        if slot.sharded and (stride := trace.states[key].stride) > 1:
             found[key] = x[sample_places(trace.shape, stride, 0, len(x), CPU)[1]]
     return found
 
@@ -162,7 +162,7 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
     """Three tensors with numbers of their own. One misses a step, and one gets a bad gradient."""
     trace, drivers = rule.trace(shape, dtype), Backend(backend)
     where = f"on {shape} in {dtype}:\n{Listing(trace)}"
-    variant = Variant(rule, frozenset(rule.numbers), True, 0, 0)
+    variant = Variant(rule, frozenset(rule.numbers), True, 0)
     params = [place(cases.noise(shape, at).to(dtype)) for at in range(3)]
     slots = [Slot(param, at, 0, False, is_sharded(param)) for at, param in enumerate(params)]
     states = [{} for _ in params]
@@ -174,22 +174,22 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
                 grad.view(-1)[-1] = math.nan
             states[at]["step"] = step
             numbers = {name: 0.9 / (1 + (at + n) % 2 + n) for n, name in enumerate(rule.numbers)}
-            task = Task(slots[at], place(grad), states[at], variant, Coefficients({}, numbers))
-            tasks.append(task)
-            before = (_whole(params[at]), grad, _state_of(trace, task))
+            assignment = (variant, Coefficients({}, numbers), 0)
+            tasks.append((slots[at], place(grad), states[at], assignment))
+            before = (_whole(params[at]), grad, _state_of(trace, slots[at], states[at]))
             wanted.append(interpret(trace, *before, numbers))
         sums.rows = len(params)
-        drivers.run(tasks, sums)
+        drivers.run(Work(*zip(*tasks, strict=True)), sums)
         drivers.end_step()
         totals = sums.by_group([1] * len(params), CPU, None)
-        for task, want in zip(tasks, wanted, strict=True):
-            _assert_close(_whole(task.slot.param), want.param, f"step {step}, param {where}")
-            state = _state_of(trace, task)
+        for (slot, _, entry, _), want in zip(tasks, wanted, strict=True):
+            _assert_close(_whole(slot.param), want.param, f"step {step}, param {where}")
+            state = _state_of(trace, slot, entry)
             assert state.keys() == want.state.keys()
             for key, x in state.items():
                 _assert_close(x, want.state[key], f"step {step}, {key} {where}")
             for name, share in want.sums.items():
-                got = float(totals[name][task.slot.index])
+                got = float(totals[slot.index, sums.names.index(name)])
                 assert math.isclose(got, share, rel_tol=1e-4, abs_tol=1e-4), f"{name} {where}"
     return drivers
 

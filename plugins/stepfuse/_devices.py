@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
@@ -18,22 +20,57 @@ def chunk_elements(device: torch.device) -> int:
     return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
 
 
+def slices(count: int, size: int, device: torch.device) -> Iterator[slice]:
+    """Split ``count`` items of ``size`` elements each evenly, into parts of one chunk at most."""
+    parts = -(-count // max(1, chunk_elements(device) // size))
+    return (slice(at * count // parts, (at + 1) * count // parts) for at in range(parts))
+
+
 def chunks(items: Sequence[T], size: int, device: torch.device) -> Iterator[list[T]]:
-    """Split items of ``size`` elements each evenly, into lists of one chunk at most."""
-    count = -(-len(items) // max(1, chunk_elements(device) // size))
-    for at in range(count):
-        yield list(items[at * len(items) // count : (at + 1) * len(items) // count])
+    """The items in each of the `slices`."""
+    return (list(items[some]) for some in slices(len(items), size, device))
 
 
 def upload(numbers: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Host numbers as a tensor, without waiting for the device."""
+    if isinstance(numbers, array) and numbers:  # torch.tensor would read them one by one
+        wide = torch.float64 if numbers.typecode == "d" else torch.int64
+        return send(torch.frombuffer(numbers, dtype=wide).to(dtype), device)
     return send(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 
 def send(host: Tensor, device: torch.device) -> Tensor:
-    """A copy on ``device``. CUDA waits for its stream unless the source is pinned."""
-    source = host.pin_memory() if device.type == "cuda" else host
-    return source.to(device, non_blocking=True, copy=True)
+    """A copy on ``device``.
+
+    CUDA waits for its stream unless the source is pinned, and keeps that alive until the copy is
+    made. Apple's GPUs would read a source that has been freed, so others are waited for.
+    """
+    if device.type == "cuda":
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device, copy=True)
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """float32 products, whatever autocast, TF32 or bfloat16 the user has allowed for the model."""
+    with ExitStack() as restore:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            restore.enter_context(torch.autocast(device.type, enabled=False))
+        # From torch 2.9 each library has a switch, beside the one for all.
+        libraries = (
+            getattr(x, "matmul", None) for x in (torch.backends.cuda, torch.backends.mkldnn)
+        )
+        switches = {x: x.fp32_precision for x in libraries if x and hasattr(x, "fp32_precision")}
+        try:
+            overall = torch.get_float32_matmul_precision()
+        except RuntimeError:  # only the libraries' own switches have been set
+            overall = "highest"
+        if overall != "highest" or not {*switches.values()} <= {"none", "ieee"}:
+            for library, precision in switches.items():
+                restore.callback(setattr, library, "fp32_precision", precision)
+            restore.callback(torch.set_float32_matmul_precision, overall)
+            torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def double_dtype(device: torch.device) -> torch.dtype:

@@ -5,15 +5,20 @@ Any release of torch may break these, so they stand together, each with its reas
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo as disable_on_first_call
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Set by torch's first FSDP, fairscale's and DeepSpeed's stage 3. None has a public test.
 _FLAT_MARKS = ("_is_flat_param", "_fsdp_flattened", "_is_sharded", "ds_tensor")
@@ -27,6 +32,21 @@ def copy_each(targets: list[Tensor], sources: Sequence[Tensor]) -> None:
 def add_each(targets: list[Tensor], terms: list[Tensor], scale: float) -> None:
     """As `copy_each`."""
     torch._foreach_add_(targets, terms, alpha=scale)
+
+
+def never_compiled(function: F) -> F:
+    """``torch.compiler.disable``, but without importing the compiler before the first call."""
+    return cast(F, disable_on_first_call(function))
+
+
+@cache
+def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
+    """``GOMP_parallel`` of the OpenMP library that torch is linked to. Windows's has none."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if function is not None:
+        function.restype = None
+        function.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    return function
 
 
 def is_in_backward() -> bool:

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 
@@ -16,14 +18,14 @@ def on_triton(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*((x, "torch") for x in CASES), *map(on_triton, CASES)]
+    ("name", "backend"), [*itertools.product(CASES, ["torch", "native"]), *map(on_triton, CASES)]
 )
 def test_matches_the_release(name, backend):
     case = CASES[name]
     assert replay.compare(case, replay.replay(case, maker(case, backend=backend))) == []
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=SLOW_KERNELS)])
+@pytest.mark.parametrize("backend", ["torch", "native", pytest.param("triton", marks=SLOW_KERNELS)])
 @pytest.mark.parametrize("name", WIDE)
 def test_matches_the_release_with_wide_statistics(name, backend):
     case = CASES[name]

@@ -1,4 +1,4 @@
-"""Which driver runs, and what is said when it is not Triton."""
+"""Which driver runs, and what is said when it is not a kernel."""
 
 import copy
 import logging
@@ -10,11 +10,13 @@ import pytest
 import torch
 
 import cases
-import kernel_checks
 import stepfuse
 from cases import PLAIN, assert_same, run, snapshot
-from stepfuse._drivers.kernels import driver, trial
+from marks import thorough_unless
+from stepfuse._drivers.kernels import plan, trial
+from stepfuse._drivers.kernels.native import printer as native_printer
 from stepfuse._drivers.kernels.triton import printer, runtime
+from stepfuse._drivers.kernels.triton.target import TRITON
 from stepfuse._language.operations import Op
 from stepfuse._tools import doctor
 
@@ -24,10 +26,20 @@ SHAPES = [(40, 16), (40, 16), (7,)]
 
 
 @pytest.fixture
-def as_on_a_gpu(monkeypatch):
-    """``auto`` treats the interpreter as it would a GPU that it has not seen before."""
-    monkeypatch.setattr(driver, "auto_obstacle", trial.device_fault.__wrapped__)
+def untried(monkeypatch):
+    """As in a process that has seen no kernel."""
+    monkeypatch.setattr(trial, "device_fault", trial.device_fault.__wrapped__)
     monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(plan, "_built", {})
+    plan.route_for.cache_clear()
+    yield
+    plan.route_for.cache_clear()
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch, untried):
+    """``auto`` treats the interpreter as it would a GPU."""
+    monkeypatch.setattr(TRITON, "device_type", "cpu")
 
 
 def trained(name, dtype=torch.bfloat16, shapes=SHAPES, **options):
@@ -45,24 +57,23 @@ def python(code, **environment):
     )
 
 
-def test_auto_leaves_a_cpu_to_torch_and_says_so_once(caplog):
-    with caplog.at_level(logging.INFO, "stepfuse"):
-        assert_same(trained("prodigy"), trained("prodigy", backend="torch"))
-    assert [(x.levelname, "need a CUDA GPU" in x.message) for x in caplog.records] == [
-        ("INFO", True)
-    ]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", cases.ALL)
+def test_auto_takes_the_native_kernels_on_a_cpu(name, dtype, caplog):
+    assert_same(trained(name, dtype), trained(name, dtype, backend="native"))
+    assert not caplog.records
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", cases.WITH_KERNELS)
-def test_auto_takes_sound_kernels(name, dtype, caplog):
+@pytest.mark.parametrize("name", [thorough_unless(x in PLAIN, x) for x in cases.ALL])
+def test_auto_takes_sound_kernels_on_a_gpu(name, dtype, caplog):
     shapes = [(40, 16) if dtype == torch.float32 else (5, 33)]
     assert_same(trained(name, dtype, shapes), trained(name, dtype, shapes, backend="triton"))
     assert not caplog.records
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("untried")
 def test_auto_tries_a_large_tensors_kernels_on_a_small_one(monkeypatch, caplog):
     sizes, agrees = [], trial._agrees
     monkeypatch.setattr(
@@ -71,19 +82,30 @@ def test_auto_tries_a_large_tensors_kernels_on_a_small_one(monkeypatch, caplog):
         lambda *args: sizes.append(args[1].trace.param.size) or agrees(*args),
     )
     trained("prodigy", shapes=[(640, 320)])
-    assert sizes == [272 * 264]
+    assert sizes == [288 * 272]
     assert not caplog.records
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.usefixtures("untried")
 @pytest.mark.parametrize(
-    ("formula", "reason"), [("tl.sqrt({}) * 1.1", "differs"), ("tl.no_such({})", "no_such")]
+    ("forms", "form", "reason"),
+    [
+        (printer.FORMS, "tl.sqrt({}) * 1.1", "differs"),
+        (printer.FORMS, "tl.no_such({})", "no_such"),
+        (
+            native_printer.FORMS,
+            lambda e, x: e.binary("fmul", e.function("sqrt", x), 1.1),
+            "differs",
+        ),
+        (native_printer.FORMS, lambda e, x: e.binary("no_such", x, x), "failed"),
+    ],
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_auto_drops_wrong_kernels_before_they_touch_a_weight(
-    dtype, formula, reason, monkeypatch, caplog
+    dtype, forms, form, reason, monkeypatch, caplog
 ):
-    monkeypatch.setitem(printer.FORMS, Op.SQRT, formula)
+    monkeypatch.setattr(TRITON, "device_type", "cpu" if forms is printer.FORMS else "cuda")
+    monkeypatch.setitem(forms, Op.SQRT, form)
     assert_same(trained("prodigy", dtype), trained("prodigy", dtype, backend="torch"))
     (record,) = caplog.records
     assert record.levelname == "WARNING"
@@ -103,31 +125,47 @@ def test_without_a_c_compiler_auto_falls_back_and_triton_raises(as_on_a_gpu, mon
         trained("adan", backend="triton")
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("kron", torch.float32), ("adan", torch.float64)], ids=str
-)
-def test_what_has_no_kernel_takes_the_torch_path(name, dtype):
-    assert_same(trained(name, dtype, backend="triton"), trained(name, dtype, backend="torch"))
-
-
-@pytest.mark.filterwarnings("ignore:.*has skipped")
-def test_one_optimizer_uses_both_drivers():
-    kernel_checks.follows_torch("prodigy-1.9-muon", torch.float32, torch.device("cpu"), SHAPES)
+@pytest.mark.parametrize("backend", ["native", "triton"])
+def test_float64_takes_the_torch_path(backend):
+    got, want = (trained("adan", torch.float64, backend=each) for each in (backend, "torch"))
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize(
-    ("prelude", "reason"),
-    [("sys.modules['triton'] = None", "stepfuse[triton]"), ("pass", "need a CUDA GPU")],
+    ("prelude", "backend", "reason"),
+    [
+        ("sys.modules['triton'] = None", "triton", 'pip install "triton'),
+        ("sys.modules['triton'] = type(sys)('triton')", "triton", 'pip install "triton'),
+        ("pass", "triton", "need a CUDA GPU"),
+        ("sys.modules['llvmlite'] = None", "native", 'pip install --upgrade "llvmlite'),
+    ],
+    ids=["no Triton", "an empty folder", "no GPU", "no llvmlite"],
 )
-def test_triton_is_refused_at_once_where_it_cannot_run(prelude, reason):
+def test_kernels_are_refused_at_once_where_they_cannot_run(prelude, backend, reason):
     done = python(
-        f"import sys; {prelude}; import stepfuse, torch; p = torch.ones(2, requires_grad=True); "
+        f"import sys, torch._dynamo; {prelude}; import stepfuse; "
+        "p = torch.ones(2, requires_grad=True); "
         "p.sum().backward(); stepfuse.NAG([p], 0.5).step(); print(p.tolist()); "
-        "stepfuse.NAG([p], 0.5, backend='triton')"
+        f"stepfuse.NAG([p], 0.5, backend={backend!r})"
     )
     assert done.stdout == "[0.5, 0.5]\n"
-    assert "backend='triton' cannot run" in done.stderr
+    assert f"backend={backend!r} cannot run" in done.stderr
     assert reason in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("platform", "version", "wanted"),
+    [
+        ("win32", "2.6.0+cu124", "triton-windows==3.2.*"),
+        ("win32", "2.11.0.dev20260101", "triton-windows==3.6.*"),
+        ("linux", "2.8.0", "triton==3.4.*"),
+        ("win32", "3.0.0", "triton-windows>=3.8"),
+    ],
+)
+def test_the_triton_to_install_suits_torch(platform, version, wanted, monkeypatch):
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(torch, "__version__", version)
+    assert runtime.requirement() == wanted
 
 
 def test_triton_does_not_fall_back_when_the_weights_move_away():
@@ -152,5 +190,5 @@ def test_a_copy_keeps_its_backend(monkeypatch):
 def test_doctor_reports_what_auto_would_do_on_a_gpu(obstacle, said, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(doctor, "auto_obstacle", lambda *_: obstacle)
+    monkeypatch.setattr(doctor, "device_fault", lambda *_: obstacle)
     assert said in doctor._backend()

@@ -1,59 +1,29 @@
 """Dispatched operations, host reads and memory, counted where time would be noisy."""
 
-import weakref
+import gc
+import random
 from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import cases
 import published
 import shape_sets
 import stepfuse
+import traffic
 from cases import state_bytes
 from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch
+from metering import second_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
 
 
-class Meter(TorchDispatchMode):
-    """Counts operations, and the peak bytes of the tensors that they allocate."""
-
-    def __init__(self):
-        super().__init__()
-        self.ops = self.reads = self.live = self.peak = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        self.ops += 1
-        self.reads += func is torch.ops.aten._local_scalar_dense.default
-        inputs = {id(x.untyped_storage()) for x in _tensors((args, kwargs))}
-        for storage in {x.untyped_storage() for x in _tensors(result)}:
-            if id(storage) not in inputs:
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._free, storage.nbytes())
-        self.peak = max(self.peak, self.live)
-        return result
-
-    def _free(self, size):
-        self.live -= size
-
-
-def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
-
-
-def second_step(make, shapes, dtype=torch.float32, device="meta"):
-    params = [torch.nn.Parameter(torch.ones(s, dtype=dtype, device=device)) for s in shapes]
-    for param in params:
-        param.grad = torch.ones_like(param)
-    optimizer = make(params)
-    optimizer.step()
-    with Meter() as meter:
-        optimizer.step()  # on the meta device, a host read would raise
-    return meter
+@pytest.mark.parametrize("name", [name for name in shape_sets.SETS if "lora" in name])
+def test_operations_in_eight_steps_of_auto(name):
+    meter = second_step(stepfuse.Auto, shape_sets.shapes(name), steps=8)
+    print(f"{meter.ops / 8:.0f} operations a step")
+    assert meter.ops <= 8 * 1500
 
 
 @each_dtype
@@ -116,3 +86,29 @@ def test_state_is_no_larger_than_the_published_optimizers(ours, theirs, dtype):
         cases.run(optimizer, params, range(2))
         sizes.append(state_bytes(optimizer))
     assert 0 < sizes[0] <= sizes[1]
+
+
+@pytest.mark.parametrize("name", ["adamw", "prodigy", "auto"])
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_fusing_a_lora_takes_at_most_twice_the_launches(name, backend):
+    make, shapes = cases.PLAIN[name], shape_sets.shapes("sdxl_lora_r32")
+    plain, fused = (
+        traffic.launches(make, shapes, torch.float32, x, backend) for x in (False, True)
+    )
+    assert plain < fused <= 2 * plain
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_a_varying_share_of_tensors_without_gradients_leaves_nothing_behind(backend):
+    params, chooser = cases.parameters([(8, 4)] * 120), random.Random(0)
+    optimizer, counts = cases.PLAIN["prodigy"](params, backend=backend), []
+    cases.run(optimizer, params, [0])
+    for _ in range(2):
+        for size in [*chooser.sample(range(1, 120), 40), 120, 120, 120]:
+            for param in chooser.sample(params, size):
+                param.grad = torch.ones_like(param)
+            optimizer.step()
+            optimizer.zero_grad()
+        gc.collect()
+        counts.append(sum(type(x) is torch.Tensor for x in gc.get_objects()))
+    assert counts[1] <= counts[0] + 20

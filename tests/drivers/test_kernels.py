@@ -1,4 +1,4 @@
-"""The Triton kernels under the interpreter. The contract tests run on them too; see `marks`."""
+"""The kernels: native, and Triton's under its interpreter. The contract tests use them too."""
 
 import itertools
 import math
@@ -15,15 +15,16 @@ import kernel_checks
 import shape_sets
 import stepfuse
 import traffic
-from cases import PLAIN, WITH_KERNELS
+from cases import ALL, PLAIN
 from kernel_checks import DTYPES
 from marks import QUICK_KERNELS, TELLING, thorough_unless
 from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.kernels import bookkeeping
+from stepfuse._drivers.kernels.native.target import NATIVE
 from stepfuse._drivers.kernels.triton import runtime
 from stepfuse._drivers.kernels.triton.target import TRITON
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task, Variant
+from stepfuse._drivers.tasks import Coefficients, Variant, Work
 from stepfuse._language import scalars
 from stepfuse._language.rule import Rule
 from stepfuse._state.blocks import Slot
@@ -31,82 +32,75 @@ from stepfuse._state.blocks import Slot
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
 
 CPU = torch.device("cpu")
-DEFAULTS = [name for name in PLAIN if name in WITH_KERNELS]
+ELEMENT_WISE = [name for name in PLAIN if name not in ("auto", "kron")]
+each_backend = pytest.mark.parametrize("backend", ["native", "triton"])
 
 
 def combinations(names, quick, telling=lambda *_: False):
-    return [
-        pytest.param(
-            name,
-            dtype,
-            marks=()
-            if quick(name, dtype)
-            else TELLING
-            if telling(name, dtype)
-            else pytest.mark.thorough,
-        )
-        for name, dtype in itertools.product(names, DTYPES)
-    ]
+    """``quick`` and ``telling`` choose for Triton. CI runs all of them natively."""
+    runs = []
+    for name, dtype in itertools.product(names, DTYPES):
+        slow = TELLING if telling(name, dtype) else pytest.mark.thorough
+        for backend, marks in (("triton", slow), ("native", TELLING)):
+            runs.append(
+                pytest.param(name, dtype, backend, marks=() if quick(name, dtype) else marks)
+            )
+    return pytest.mark.parametrize(("name", "dtype", "backend"), runs, ids=str)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    combinations(
-        WITH_KERNELS,
-        lambda x, t: x in PLAIN and t != torch.float16,
-        lambda _, t: t == torch.float32,
-    ),
-    ids=str,
+@combinations(
+    ALL,
+    lambda x, t: x in PLAIN and t == (torch.bfloat16 if x in ELEMENT_WISE else torch.float32),
+    lambda _, t: t == torch.float32,
 )
-def test_follows_torch(name, dtype):
-    kernel_checks.follows_torch(name, dtype, CPU)
+def test_follows_torch(name, dtype, backend):
+    kernel_checks.follows_torch(name, dtype, CPU, backend=backend)
 
 
-@settings(max_examples=30)
+@each_backend
+@settings(max_examples=25)
 @given(
-    name=st.sampled_from(WITH_KERNELS),
-    shape=st.lists(st.sampled_from([1, 2, 3, 5, 11, 17, 33, 40, 130]), max_size=4).filter(
+    name=st.sampled_from([*ALL]),
+    shape=st.lists(st.sampled_from([1, 2, 3, 5, 11, 16, 17, 33, 40, 130]), max_size=4).filter(
         lambda shape: math.prod(shape) < 6000
     ),
 )
-def test_follows_torch_on_any_shape(name, shape):
-    kernel_checks.follows_torch(name, torch.float32, CPU, [tuple(shape), (3,)][::-1])
+def test_follows_torch_on_any_shape(backend, name, shape):
+    kernel_checks.follows_torch(name, torch.float32, CPU, [(3,), tuple(shape)], backend)
 
 
+@each_backend
 @pytest.mark.parametrize("name", ["prodigy", "adafactor-fairseq"])
-def test_follows_torch_on_stacked_matrices(name):
-    kernel_checks.follows_torch(name, torch.float32, CPU, [(18, 5, 70), (33, 2, 70), (5,)])
+def test_follows_torch_on_stacked_matrices(name, backend):
+    shapes = [(18, 5, 70), (33, 2, 70), (5,)]
+    kernel_checks.follows_torch(name, torch.float32, CPU, shapes, backend)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    combinations(WITH_KERNELS, lambda x, t: x in QUICK_KERNELS and t == torch.bfloat16),
-    ids=str,
-)
-def test_fusing_changes_no_bit(name, dtype):
-    kernel_checks.fusing_changes_no_bit(name, dtype, CPU)
+@combinations(ALL, lambda x, t: x in QUICK_KERNELS and t == torch.bfloat16)
+def test_fusing_changes_no_bit(name, dtype, backend):
+    kernel_checks.fusing_changes_no_bit(name, dtype, CPU, backend)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), combinations(DEFAULTS, lambda _, t: t == torch.bfloat16), ids=str
-)
-def test_memory_changes_no_bit(name, dtype):
-    kernel_checks.memory_changes_no_bit(name, dtype, CPU)
+@combinations(PLAIN, lambda _, t: t == torch.bfloat16)
+def test_memory_changes_no_bit(name, dtype, backend):
+    kernel_checks.memory_changes_no_bit(name, dtype, CPU, backend)
 
 
-@pytest.mark.parametrize("name", DEFAULTS)
-def test_resumes_on_the_other_backend(name):
-    kernel_checks.resumes_on_the_other_backend(name, CPU)
+@pytest.mark.parametrize("name", PLAIN)
+def test_resumes_on_other_backends(name):
+    kernel_checks.resumes_on_other_backends(name, CPU, ("triton", "torch", "native"))
 
 
-def test_rounding_is_unbiased_and_white():
-    kernel_checks.rounding_is_unbiased_and_white(CPU)
+@each_backend
+def test_rounding_is_unbiased_and_white(backend):
+    kernel_checks.rounding_is_unbiased_and_white(CPU, backend)
 
 
-def test_autograd_notices_a_weight_that_a_kernel_changed():
+@each_backend
+def test_autograd_notices_a_weight_that_a_kernel_changed(backend):
     (param,) = cases.parameters([(5,)])
     loss, param.grad = param.square().sum(), torch.ones(5)
-    PLAIN["nag"]([param], backend="triton").step()
+    PLAIN["nag"]([param], backend=backend).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -148,20 +142,20 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
     param.grad = untouched(shape, torch.bfloat16)
     values = torch.arange(1.0, 34).bfloat16()
     param.grad.view(-1)[-33:] = values
-    variant = Variant(Rule(formulas, {}, ("lr",), ("sample",)), frozenset(), True, 0, 0)
-    task = Task(
-        Slot(param, 0, 0, False), param.grad, {"step": 1}, variant, Coefficients({}, {"lr": 0.5})
-    )
+    variant = Variant(Rule(formulas, {}, ("lr",), ("sample",)), frozenset(), True, 0)
+    assignment = (variant, Coefficients({}, {"lr": 0.5}), 0)
     sums = Sums(["sample"])
     sums.rows = 1
-    Backend("triton").run([task], sums)
-    (sample,) = sums.by_group([1], CPU, None)["sample"]
+    work = Work([Slot(param, 0, 0, False)], [param.grad], [{"step": 1}], [assignment])
+    Backend("triton").run(work, sums)
+    ((_, sample),) = sums.by_group([1], CPU, None)
     assert torch.equal(param.view(-1)[-33:], -0.5 * values)
     assert float(sample) == values[(33 - param.numel()) % 11 :: 11].sum()
 
 
 @pytest.mark.parametrize("x", [0.0, 1e-9, 0.3, 1.0, 7.0, 1e30, math.inf, math.nan])
-def test_running_values_are_those_of_torch(x):
+@pytest.mark.parametrize("target", [NATIVE, TRITON], ids=["native", "triton"])
+def test_running_values_are_those_of_torch(target, x):
     a, b = scalars.scalar(torch.tensor(x, dtype=torch.float64)), scalars.scalar(0.3)
     either = ((a > b) & (a <= 7)) | a.equals(0)
     formulas = [a + b, b - a, a * b, b / a, a**b, b**a, a.sqrt(), a.atan(), (0 - a).atan(), a, b]
@@ -172,11 +166,9 @@ def test_running_values_are_those_of_torch(x):
         b.at_most(a),
         scalars.where(either, a, 2),
     ]
-    recording = scalars.record(formulas)
-    want = torch.stack(scalars.evaluate(recording, CPU))
-    torch.testing.assert_close(
-        bookkeeping.evaluate(TRITON, recording, CPU), want, rtol=1e-13, atol=0, equal_nan=True
-    )
+    want = scalars.evaluate(formulas, CPU)
+    got = scalars.evaluate(formulas, CPU, bookkeeping.evaluator(target))
+    torch.testing.assert_close(got, want, rtol=1e-13, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +190,7 @@ def test_bytes_on_an_sdxl_unet():
     )
 
 
-@pytest.mark.parametrize("name", DEFAULTS)
+@pytest.mark.parametrize("name", ELEMENT_WISE)
 def test_the_count_of_bytes_is_what_the_kernels_touch(name, monkeypatch):
     """Counted in the 32-byte sectors that a GPU fetches, once for each launch and direction."""
     from triton.runtime.interpreter import interpreter_builder as builder

@@ -35,8 +35,8 @@ def kernels(make, shapes, dtype):
         optimizer.step()
         found = {(call.args[0], call.args[2]): False for call in runtime.launch.call_args_list}
     for plan in traffic.plans(make, shapes, dtype):
-        for stage, source in zip(plan.stages, plan.executables, strict=True):
-            found[source] = bool(stage.kernel.sweep) and plan.tiling.vectorised
+        for source in plan.executables:
+            found[source[:2]] = source.sweeps and plan.tiling.vectorised
     return found
 
 
@@ -81,7 +81,7 @@ def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture
 def test_every_option_compiles(turn):
     """In turns, the options share out the architectures, dtypes and layouts."""
     wanted = {}
-    for at, name in enumerate(cases.WITH_KERNELS[turn::3]):
+    for at, name in enumerate([*cases.ALL][turn::3]):
         wanted |= kernels(cases.ALL[name], [LAYOUTS[at % 4]], DTYPES[(turn + at) % 3])
     assert len(compiled(wanted, ARCHITECTURES[turn])) == len(wanted) > 0
 
@@ -90,9 +90,15 @@ def test_adamws_kernels_load_vectors_and_do_not_spill():
     assert_well_compiled(kernels(cases.PLAIN["adamw"], LAYOUTS[:1], torch.bfloat16), 89)
 
 
+def test_a_factored_convolution_loads_vectors_and_does_not_spill():
+    wanted = kernels(cases.PLAIN["prodigy"], [(640, 320, 3, 3)], torch.bfloat16)
+    assert sum(wanted.values()) == 3  # each of its sweeps
+    assert_well_compiled(wanted, 89)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", cases.WITH_KERNELS)
+@pytest.mark.parametrize("name", cases.ALL)
 def test_every_option_compiles_for_every_layout_and_dtype(name, architecture):
     wanted = {}
     for dtype in DTYPES:

@@ -13,12 +13,13 @@ from random_rules import check_seed, follows_the_reference
 from stepfuse import _devices
 from stepfuse._drivers.eager.increments import find_descent
 from stepfuse._language.rule import Rule
-from stepfuse._language.values import cut
+from stepfuse._language.values import call, cut
 
 each_backend = pytest.mark.parametrize(
-    "backend", ["torch", pytest.param("triton", marks=pytest.mark.kernels)]
+    "backend", ["torch", "native", pytest.param("triton", marks=pytest.mark.kernels)]
 )
-TILED = [(300, 136), (40000,), (70, 33, 3, 3), (18, 5, 70), (1100, 24)]
+TILED = [(300, 136), (40000,), (70, 33, 3, 3), (18, 5, 70), (1100, 24), (20, 48, 3)]
+IN_REGIONS = [(70000,), (4200, 16), (2200, 33), (250, 32, 3, 3), (5, 16, 9), (200, 5, 70)]
 
 
 def seeds(count, each):
@@ -51,6 +52,20 @@ def test_the_eager_driver_on_tensors_larger_than_a_chunk(seeds, monkeypatch):
 def test_the_kernels(seeds, shapes):
     for seed in seeds:
         assert check_seed(seed, "triton", shapes=shapes).kernels.devices
+
+
+@pytest.mark.parametrize(
+    ("seeds", "shapes"),
+    [
+        (range(80), random_rules.SHAPES),
+        (range(20), IN_REGIONS),
+        pytest.param(range(80, 1000), random_rules.SHAPES, marks=pytest.mark.thorough),
+        pytest.param(range(20, 300), IN_REGIONS, marks=pytest.mark.thorough),
+    ],
+)
+def test_the_native_kernels(seeds, shapes):
+    for seed in seeds:
+        assert check_seed(seed, "native", shapes=shapes).kernels.devices
 
 
 def _on_shards(seeds):
@@ -118,12 +133,38 @@ def _mean_of_old_columns(t, c):
     t.store(t.scalar_state("mean"), columns.mean())
 
 
+def _sample_of_rows_and_columns(t, c):
+    rows = t.state("rows", t.working_dtype, cut(t.shape, 1), start=0.5)
+    t.store(rows, t.param.mean(1))
+    t.add_to("a", ((t.grad + rows) * t.grad.mean(1) * t.param.mean(0)).every(3).sum())
+
+
+def _calls_in_a_row(t, c):
+    m = t.state("m", t.working_dtype, start=0.5)
+    rows = t.state("rows", t.working_dtype, cut(t.shape, 1), start=0.5)
+    scale = t.store(rows, rows.lerp(t.grad.square().mean(1), c.y)) + 1
+    u = call(lambda x: x.flip(1), t.store(m, m.lerp(t.grad, c.y)) / scale)
+    u = call(lambda x, y: x.flip(2) * y, call(lambda x: x.flip(2), u + m), u.rms() * c.x)
+    t.store(t.param, t.param - u * scale + rows * m)
+    t.add_to("a", t.grad.sum() + u.sum())
+
+
 @each_backend
 @pytest.mark.parametrize("guard", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "formulas",
-    [_delay, _swap, _adam, _momentum, _adds_twice, _scalar_read_by_slabs, _mean_of_old_columns],
+    [
+        _delay,
+        _swap,
+        _adam,
+        _momentum,
+        _adds_twice,
+        _scalar_read_by_slabs,
+        _mean_of_old_columns,
+        _sample_of_rows_and_columns,
+        _calls_in_a_row,
+    ],
 )
 def test_rules_that_invite_a_wrong_short_cut(formulas, dtype, guard, backend, monkeypatch):
     rule = Rule(formulas, {}, ("x", "y"), ("a",), guard)

@@ -222,8 +222,6 @@ def test_one_summary_and_no_warning_for_a_sound_run(caplog):
     with caplog.at_level(logging.INFO, "stepfuse"):
         train(settings("NAG", FUSED, lr_scheduler="cosine"))
     assert [line.strip() for line in "\n".join(caplog.messages).splitlines()] == [
-        "stepfuse uses torch instead of Triton: the kernels need a CUDA GPU, and the weights are "
-        "on cpu.",
         "stepfuse NAG",
         "step: fused into backward",
         "clipping: none",
@@ -261,4 +259,4 @@ def test_the_kernels_can_be_chosen_and_fuse_to_the_same_bits():
     kernels = final("backend='triton'")
     assert_same(final("backend='triton'", FUSED), kernels)
     with pytest.raises(AssertionError):  # the backends round with different noise
-        assert_same(final(), kernels)
+        assert_same(final("backend='torch'"), kernels)

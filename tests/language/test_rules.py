@@ -94,7 +94,7 @@ def test_a_rule_prints():
         t.add_to("total", rows.sum())
 
     assert str(Listing(traced(formulas))).splitlines() == [
-        "%0: 2x1 = axis_mean(grad, 1)",
+        "%0: 2x1 = axis_mean(grad, (1,))",
         "%1: 1x1 = greater(c.lr, 0)",
         "%2: 2x1 = mul(%0, c.lr)",
         "%3: 2x3 = sub(param, %2)",

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import cases
+import stepfuse
 from marks import each_optimizer
 from stepfuse._language import randomness
 
@@ -22,7 +23,7 @@ def after_one_step(make, start, grad, **options):
 def test_a_half_precision_step_is_the_float32_step_rounded_once(make, dtype):
     start, grad = (cases.noise((64, 48), key).mul(0.05).to(dtype) for key in (1, 2))
     options = {"weight_decay": 0.1, "stochastic_rounding": False}
-    if make is cases.PLAIN["kron"]:
+    if make.func is stepfuse.Kron:
         options["precond_dtype"] = torch.float32  # the step uses the factors as stored
     want = after_one_step(make, start.float(), grad, **options)
     assert torch.equal(after_one_step(make, start, grad, **options), want.to(dtype))

@@ -30,7 +30,7 @@ def test_undo_spares_what_other_packages_need():
 def test_doctor():
     rows = dict(re.split(r"\s{2,}", line) for line in shell("stepfuse doctor").stdout.splitlines())
     assert (rows["fairseq"], rows["fairseq hook"]) == ("0.12.2", "in place")
-    assert rows["backend"].startswith("torch")
+    assert rows["backend"].startswith("native")
     assert Path(rows["--user-dir"], "_optimizers.py").exists()
     assert Path(rows["--config-dir"], "translation.yaml").exists()
 

@@ -137,8 +137,8 @@ class AdafactorAlgorithm(Algorithm):
             u = cautious(u, g) if c.caution else u
         t.store(p, (p * (1 - c.decay * rate) if c.decays else p) - u)
 
-    def close(self, totals: Totals) -> None:
-        for group in self.run.groups:
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        for group in groups:
             if group["relative_step"]:
                 # lr only reports the relative step size, so a scheduler's work would be lost.
                 if group["lr"] != _relative_rate(group, group["k"]):

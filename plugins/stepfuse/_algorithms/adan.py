@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -128,8 +129,8 @@ class AdanAlgorithm(Algorithm):
         else:
             t.store(p, c.keep * p - u if c.no_prox else c.keep * (p - u))
 
-    def close(self, totals: Totals) -> None:
-        groups, first = self.run.groups, self.run.groups[0]
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        first = self.run.groups[0]
         d, r, idle = (scalar(first[key]) for key in ("d", "gsq_weighted", "idle"))
         beta3, step = first["betas"][2], first["k"]
         rates = [d * group["lr"] for group in groups]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
+from stepfuse._language.columns import plain
 from stepfuse._language.scalars import Scalar, scalar, total, where
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value, call
@@ -91,11 +93,11 @@ class AutoAlgorithm(Algorithm):
         average.move(t, c, u)
         t.count("moved")
 
-    def close(self, totals: Totals) -> None:
-        groups, settings = self.run.groups, self._estimate()
-        d = scalar(groups[0]["d"])
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        first, settings = self.run.groups[0], self._estimate()
+        d = scalar(first["d"])
         a = settings.weight(d) * total(totals["a"])
-        running = settings.advance(groups[0], a, total(totals["b"]))
+        running = settings.advance(first, a, total(totals["b"]))
         running["d"] = running["d"].at_most(_MOST_GROWTH * d)
         for group, moved in zip(groups, totals["moved"], strict=True):
             grown = _mixing(group, _step_size(group)).weight_sum
@@ -108,7 +110,7 @@ class AutoAlgorithm(Algorithm):
 
 
 def _step_size(group: Group) -> Scalar:
-    return scalar(group["d"]) * float(group["lr"] * (1 + _HASTE / group["k"]))
+    return scalar(group["d"]) * plain(group["lr"] * (1 + _HASTE / group["k"]))
 
 
 def _mixing(group: Group, h: Scalar) -> average.Mixing:
@@ -118,8 +120,7 @@ def _mixing(group: Group, h: Scalar) -> average.Mixing:
 def _scaled(t: Trace, c: Any, pooled: range | tuple[int, ...]) -> Value:
     """The gradient over its running rms, which is shared along the ``pooled`` axes."""
     square = t.grad * t.grad
-    for axis in reversed(pooled):
-        square = square.mean(axis)
+    square = square.mean(*pooled) if pooled else square
     v = t.state("exp_avg_sq", t.working_dtype, square.shape if pooled else None)
     return t.grad * (1 / (t.store(v, v.lerp(square, c.mix)).sqrt() + _EPS))
 

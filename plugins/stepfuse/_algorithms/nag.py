@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
@@ -9,6 +10,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
+from stepfuse._language.columns import plain
 from stepfuse._language.trace import Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
@@ -54,9 +56,9 @@ class NAGAlgorithm(Algorithm):
         kept = c.keep * t.param if c.decays else t.param
         t.store(t.param, kept - c.lr * (t.grad - c.pull * b))
 
-    def close(self, totals: Totals) -> None:
-        for group in self.run.groups:
-            group["lr_old"] = float(group["lr"])
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        for group in groups:
+            group["lr_old"] = plain(group["lr"])
 
 
 @runs(NAGAlgorithm)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -125,8 +126,8 @@ class ProdigyAlgorithm(Algorithm):
         kept = c.keep * p if c.decays and c.decoupled else p
         t.store(p, kept - c.h * (u / (v.sqrt() + c.d_eps)))
 
-    def close(self, totals: Totals) -> None:
-        groups, first = self.run.groups, self.run.groups[0]
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        first = self.run.groups[0]
         now = {key: scalar(first[key]) for key in _RUNNING}
         d = now["d"]
         a = total([self._step_size(each) * x for each, x in zip(groups, totals["a"], strict=True)])

@@ -2,48 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
 from stepfuse._language import scalars
 
+from .batching import Sorter
 from .eager.driver import EagerDriver
+from .kernels import bookkeeping
 from .kernels.driver import KernelDriver
+from .kernels.native.target import NATIVE
+from .kernels.target import Target
 from .kernels.triton.target import TRITON
-from .protocol import Batch, Driver, in_batches
+from .protocol import Driver
 from .sharded.driver import ShardedDriver
 from .sums import Sums
-from .tasks import Task
+from .tasks import Batch, Work
 
-BACKENDS = ("auto", "torch", "triton")
+_TARGETS: dict[str, Target] = {target.name: target for target in (TRITON, NATIVE)}
+BACKENDS = ("auto", "torch", *_TARGETS)
 
 
 class Backend:
     """``name`` is one of `BACKENDS`."""
 
     def __init__(self, name: str) -> None:
-        self.kernels = None if name == "torch" else KernelDriver(TRITON, required=name != "auto")
+        targets = [target for target in _TARGETS.values() if name in ("auto", target.name)]
+        self.kernels = KernelDriver(targets, required=name != "auto") if targets else None
         self._drivers: list[Driver] = [ShardedDriver(), EagerDriver()]
         if self.kernels is not None:
             self._drivers.insert(0, self.kernels)
+        self.restart()
 
-    def run(self, tasks: list[Task], sums: Sums) -> None:
+    def restart(self) -> None:
+        """Let go of the state that it has seen."""
+        self._sorter = Sorter()
+
+    def check(self, device: torch.device) -> None:
+        """Raise if it can run neither on ``device``, nor where a host may move the weights."""
+        if self.kernels is not None:
+            self.kernels.check(device, may_move=True)
+
+    def run(self, work: Work, sums: Sums) -> None:
         # Bookkeeping comes first, all together: between batches the cache is cold.
-        work: dict[Driver, list[Batch]] = {}
-        for batch in in_batches(tasks):
+        accepted: dict[Driver, list[Batch]] = {}
+        for batch in self._sorter.batches(work):
             driver = next(driver for driver in self._drivers if driver.accepts(batch))
-            work.setdefault(driver, []).append(batch)
-        for driver, batches in work.items():
+            accepted.setdefault(driver, []).append(batch)
+        for driver, batches in accepted.items():
             driver.run(batches, sums)
 
-    def evaluate(self, recording: scalars.Recording, device: torch.device) -> Sequence[Tensor]:
-        """A group's running values, by one kernel where kernels are in use."""
-        if self.kernels is not None and device in self.kernels.devices:
-            return self.kernels.evaluate(recording, device).unbind()
-        return scalars.evaluate(recording, device)
+    def evaluator(self, device: torch.device) -> scalars.Evaluator:
+        """For the groups' running values: one kernel, where kernels are in use."""
+        target = None if self.kernels is None else self.kernels.devices.get(device)
+        return scalars.in_torch if target is None else bookkeeping.evaluator(target)
 
     def end_step(self) -> None:
+        self._sorter.end_step()
         for driver in self._drivers:
             driver.end_step()

@@ -15,7 +15,11 @@ from stepfuse._language.values import Value, operands, source_of
 
 
 def inputs(value: Value) -> list[Value]:
-    return operands(value)[:1] if value.op is Op.ZERO_UNLESS else operands(value)
+    return operands(value)[:1] if is_guarded_gradient(value) else operands(value)
+
+
+def is_guarded_gradient(value: Value) -> bool:
+    return value.op is Op.ZERO_UNLESS and operands(value)[0].op is Op.GRAD
 
 
 class Passes:
@@ -28,7 +32,9 @@ class Passes:
         #: Each comes after those that it needs.
         self.totals = [x for x in domains if x.op in REDUCTIONS and self._is_total(x)]
 
-        ready: dict[Value, int] = {}  # the first pass that could use each value
+        #: The first pass that could use each value.
+        self.ready: dict[Value, int] = {}
+        ready = self.ready
         for value in domains:
             ready[value] = max((ready[operand] for operand in inputs(value)), default=0)
             if value in self.totals:
@@ -37,7 +43,8 @@ class Passes:
 
         needs = [x for store in self.divided_stores for x in (store.new, store.when, trace.healthy)]
         needs += [source_of(total) for total in self.totals if self.is_divided(source_of(total))]
-        early = {x for x in needs if x is not None}
+        #: The values that some pass needs.
+        early = self.early = {x for x in needs if x is not None}
         self.last = max((ready[value] for value in early), default=0)
         for value in reversed(domains):
             if value in early:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepfuse._devices import double_dtype, upload
-from stepfuse._language.scalars import Scalar, scalar
 from stepfuse._language.trace import SKIPPED
 
 
@@ -50,8 +51,8 @@ class Sums:
         sizes: Sequence[int],
         device: torch.device,
         across_ranks: Callable[[Tensor], object] | None,
-    ) -> dict[str, list[Scalar]]:
-        """Each sum's total in each group, given the number of parameters in each."""
+    ) -> Tensor:
+        """A row for each group and a column for each sum, given each one's count of parameters."""
         self.rows = sum(sizes)
         ledger = self.ledger(device)[: self.rows]
         for other in self._ledgers.keys() - {device}:
@@ -63,5 +64,21 @@ class Sums:
                 column.index_copy_(0, index, torch.cat(stacks).flatten().to(ledger))
         if across_ranks is not None:
             across_ranks(ledger)
-        totals = [part.sum(0).unbind() for part in ledger.split(list(sizes))]
-        return {name: [scalar(each[at]) for each in totals] for at, name in enumerate(self.names)}
+        if len(set(sizes)) == 1:
+            return ledger.view(len(sizes), sizes[0], len(self.names)).sum(1)
+        rows, order = _rows_by_size(tuple(sizes), device)
+        return torch.cat([ledger[each].sum(1) for each in rows])[order]
+
+
+@lru_cache(16)
+def _rows_by_size(sizes: tuple[int, ...], device: torch.device) -> tuple[list[Tensor], Tensor]:
+    """For each size, a matrix of its groups' rows; and each group's place among them all."""
+    starts, alike = [*accumulate(sizes, initial=0)], defaultdict(list)
+    for group, size in enumerate(sizes):
+        alike[size].append(group)
+    rows = []
+    for size, groups in alike.items():
+        places = [starts[group] + at for group in groups for at in range(size)]
+        rows.append(upload(places, torch.int64, device).view(len(groups), size))
+    joined = [group for groups in alike.values() for group in groups]
+    return rows, upload(joined, torch.int64, device).argsort()

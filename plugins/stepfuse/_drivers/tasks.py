@@ -1,48 +1,65 @@
-"""The work that an optimizer hands to a driver."""
+"""The work that an optimizer hands to a driver.
+
+It comes as a list for each kind of thing, and not as an object for each tensor: on a GPU, a LoRA's
+step takes as long as Python needs to walk its tensors.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from stepfuse._devices import upload
 from stepfuse._language import randomness, scalars
+from stepfuse._language.columns import Column
 from stepfuse._language.rule import Rule
 from stepfuse._language.scalars import Number
 from stepfuse._language.trace import ONE, Trace
-from stepfuse._state.blocks import Block, Slot
+from stepfuse._state.blocks import Members, Slot
 
 #: Given some parameters and a random key for each, the stack for a `Trace.supplied` value.
-Supply: TypeAlias = Callable[[list[Tensor], list[int]], Tensor]
+Supply: TypeAlias = Callable[[Sequence[Tensor], list[int]], Tensor]
+
+
+class Placed(NamedTuple):
+    """Numbers on a device: a row for each lane, and the first row by name."""
+
+    matrix: Tensor
+    first: dict[str, Tensor]
 
 
 @dataclass(eq=False)
 class Coefficients:
-    """What a rule is told on one step. It may branch on ``flags``, never on ``numbers``."""
+    """What a rule is told on one step. It may branch on ``flags``, never on ``numbers``.
+
+    The numbers have a lane for each group that they were worked out for, unless those all agree.
+    """
 
     flags: Mapping[str, Any]
     numbers: Mapping[str, Number]
     supplies: Mapping[str, Supply] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        #: The numbers that are known without asking the device.
-        self.on_host = {name: x for name, x in self.numbers.items() if isinstance(x, int | float)}
-        self._placed: dict[Any, dict[str, Tensor]] = {}
+        self.formulas = [*map(scalars.scalar, self.numbers.values())]
+        self.lanes = max((x.lanes for x in self.formulas), default=1)
+        self._placed: dict[Any, Placed] = {}
 
-    def placed(self, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
-        """The numbers as 0-d tensors."""
+    def on_host(self, name: str, lane: int) -> float:
+        """One of the `Variant.host_numbers`."""
+        number: Any = self.numbers[name]
+        return number.numbers[lane] if isinstance(number, Column) else number
+
+    def placed(self, dtype: torch.dtype, device: torch.device) -> Placed:
         if (dtype, device) not in self._placed:
-            host = {ONE: 1.0} | self.on_host
-            placed = dict(zip(host, upload([*host.values()], dtype, device).unbind(), strict=True))
-            rest = {name: scalars.scalar(x) for name, x in self.numbers.items() if name not in host}
-            if rest:
-                values = scalars.evaluate(scalars.record([*rest.values()]), device)
-                placed |= dict(zip(rest, torch.stack(values).to(dtype).unbind(), strict=True))
-            self._placed[dtype, device] = placed
+            matrix = scalars.evaluate([*self.formulas, scalars.scalar(1.0)], device).to(dtype)
+            first = dict(zip([*self.numbers, ONE], matrix[0].unbind(), strict=True))
+            self._placed[dtype, device] = Placed(matrix, first)
         return self._placed[dtype, device]
 
 
@@ -51,49 +68,78 @@ class Variant:
     """All that shapes a program except the tensor. Tensors share a batch only within one."""
 
     rule: Rule
+    #: The numbers that the host knows, and that take few values.
     host_numbers: frozenset[str]
     stochastic_rounding: bool
     seed: int
-    group: int
 
 
-@dataclass(eq=False, slots=True)
-class Task:
-    """One tensor to update."""
+#: What a tensor is to be updated by, and its lane of the numbers.
+Assignment: TypeAlias = tuple[Variant, Coefficients, int]
 
-    slot: Slot
-    grad: Tensor
-    state: dict[str, Any]
-    variant: Variant
-    coefficients: Coefficients
+
+class Work(NamedTuple):
+    """Tensors to update, in any order. Each has its entry of ``optimizer.state``."""
+
+    slots: Sequence[Slot]
+    grads: Sequence[Tensor]
+    states: Sequence[dict[str, Any]]
+    assignments: Sequence[Assignment]
+
+
+class Batch(NamedTuple):
+    """Tensors of one variant, shape, dtype and device, in order. They share a block or sharding."""
+
+    members: Members
+    grads: Sequence[Tensor]
+    assignments: Sequence[Assignment]
 
     @property
-    def block(self) -> Block:
-        """Where its state is, once it is in a batch. A sharded tensor has none."""
-        assert self.slot.block is not None
-        return self.slot.block
+    def variant(self) -> Variant:
+        return self.assignments[0][0]
 
-    def random_key(self) -> int:
-        return randomness.key(self.variant.seed, self.slot.index, self.state["step"])
+    def part(self, some: slice) -> Batch:
+        return Batch(self.members.part(some), self.grads[some], self.assignments[some])
+
+    def random_keys(self) -> list[int]:
+        seed, members = self.variant.seed, self.members
+        places = zip(members.indices, members.states, strict=True)
+        return [randomness.key(seed, index, state["step"]) for index, state in places]
+
+    def step_keys(self) -> list[int]:
+        """Random keys that tensors share if they are on the same step."""
+        steps = [*map(itemgetter("step"), self.members.states)]
+        keys = {step: randomness.key(self.variant.seed, step) for step in set(steps)}
+        return [*map(keys.__getitem__, steps)]
+
+    def supplied(self, name: str) -> Tensor:
+        return self.assignments[0][1].supplies[name](self.members.params, self.random_keys())
+
+    def is_uniform(self) -> bool:
+        """Whether all have the same numbers."""
+        return self.assignments.count(self.assignments[0]) == len(self.assignments)
+
+    def numbers(self, trace: Trace, names: Sequence[str]) -> dict[str, Tensor]:
+        """The numbers as tensors: shared where the tensors agree, and otherwise one for each."""
+        dtype, device = trace.working_dtype, self.members.params[0].device
+        sources = [*dict.fromkeys(map(itemgetter(1), self.assignments))]
+        placed = [source.placed(dtype, device) for source in sources]
+        differing = [name for name in names if not _agree(sources, name)]
+        if not differing:
+            return placed[0].first
+        starts = dict(zip(sources, accumulate((x.lanes for x in sources), initial=0), strict=False))
+        rows = [starts[source] + lane for _, source, lane in self.assignments]
+        matrix = placed[0].matrix if len(placed) == 1 else torch.cat([x.matrix for x in placed])
+        chosen = matrix.index_select(0, upload(rows, torch.int64, device))
+        columns = chosen.view(len(rows), -1, *[1] * len(trace.shape)).unbind(1)
+        each = dict(zip(placed[0].first, columns, strict=True))
+        return placed[0].first | {name: each[name] for name in differing}
 
 
-def step_keys(tasks: list[Task]) -> list[int]:
-    """Random keys that tensors share if they are on the same step."""
-    moments = [(task.variant.seed, task.state["step"]) for task in tasks]
-    keys = {moment: randomness.key(*moment) for moment in set(moments)}
-    return [keys[moment] for moment in moments]
-
-
-def numbers_of(tasks: list[Task], trace: Trace) -> dict[str, Tensor]:
-    """The numbers as tensors: shared where the tasks agree, and otherwise one for each."""
-    first, device = tasks[0].coefficients, tasks[0].slot.param.device
-    numbers = first.placed(trace.working_dtype, device)
-    if all(task.coefficients is first for task in tasks):
-        return numbers
-    numbers = dict(numbers)
-    for name in first.on_host:  # device values belong to the group, so only these can differ
-        column = [task.coefficients.on_host[name] for task in tasks]
-        if len(set(column)) > 1:
-            shape = (-1, *[1] * len(trace.shape))
-            numbers[name] = upload(column, trace.working_dtype, device).view(shape)
-    return numbers
+def _agree(sources: list[Coefficients], name: str) -> bool:
+    if name == ONE:
+        return True
+    given = [source.numbers[name] for source in sources]
+    if len(given) == 1:
+        return scalars.scalar(given[0]).lanes == 1
+    return all(isinstance(x, int | float) for x in given) and len(set(given)) == 1

@@ -48,7 +48,9 @@ def domains(trace: Trace) -> dict[Value, Domain]:
         if value.op is Op.STATE:
             found[value] = state_domain(trace, trace.states[value.detail])
         elif value.op is Op.AXIS_MEAN:
-            found[value] = Domain(given[0].axes - {value.detail})
+            found[value] = Domain(given[0].axes - {*value.detail})
+        elif value.op is Op.CALL:
+            found[value] = given[0]
         elif value.op is Op.NUMBER or value.op in REDUCTIONS:
             found[value] = SCALAR
         elif value.op is Op.SAMPLE:

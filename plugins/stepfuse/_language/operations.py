@@ -43,7 +43,7 @@ class Op(Enum):
     NORM = auto()
     RMS = auto()
     MEAN = auto()
-    AXIS_MEAN = auto()  # the axis
+    AXIS_MEAN = auto()  # the axes, in the order to take them in
 
     SAMPLE = auto()  # the stride
     CALL = auto()  # the function

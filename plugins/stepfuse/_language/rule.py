@@ -20,7 +20,7 @@ class _Coefficients(SimpleNamespace):
         raise RuleError(f"The rule reads {name!r}, and its coefficients are {[*vars(self)]}.")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Rule:
     """``formulas`` records one tensor's update, and reads ``flags`` and ``numbers`` by name."""
 
@@ -30,6 +30,10 @@ class Rule:
     #: The sums that it may add to.
     sums: tuple[str, ...] = ()
     guard: bool = False
+
+    def __hash__(self) -> int:
+        """Equal rules share their kernels, between optimizers too."""
+        return hash((self.formulas, frozenset(self.flags.items()), self.numbers, self.guard))
 
     def trace(self, shape: Shape, dtype: torch.dtype) -> Trace:
         """What it does to a tensor like this. Raises `RuleError` if that makes no sense."""

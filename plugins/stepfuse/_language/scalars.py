@@ -1,12 +1,14 @@
 """A group's running values, such as d, as formulas that are evaluated on the device.
 
 They are recorded instead of run at once, so that one kernel can evaluate a step's worth.
-Evaluation is in double precision. Branches on values are written with `where`.
+Evaluation is in double precision. Branches on values are written with `where`. A formula may stand
+for many groups at once, with a *lane* for each.
 """
 
 from __future__ import annotations
 
 import itertools
+from array import array
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from operator import attrgetter
@@ -17,9 +19,13 @@ from torch import Tensor
 
 from stepfuse._devices import double_dtype, upload
 
-Number: TypeAlias = "Scalar | Tensor | float"
+from .columns import Column
+
+Known: TypeAlias = Tensor | Column | float
+Number: TypeAlias = "Scalar | Known"
 
 _serials = itertools.count()
+_LANES = attrgetter("lanes")
 
 
 class ScalarOp(Enum):
@@ -38,6 +44,8 @@ class ScalarOp(Enum):
     WHERE = auto()
     AND = auto()
     OR = auto()
+    #: The sum of the lanes. It is worked out before the formulas that use it.
+    TOTAL = auto()
 
     # Formulas are looked up on every step, and Enum's own hash runs in Python.
     __hash__ = object.__hash__
@@ -46,18 +54,22 @@ class ScalarOp(Enum):
 class Scalar:
     """The result of ``op`` on ``args``, or with no ``op`` a known ``value``."""
 
-    __slots__ = ("args", "op", "serial", "value")
+    __slots__ = ("args", "lanes", "op", "serial", "value")
 
-    def __init__(self, op: ScalarOp | None, *args: Number, value: Tensor | float = 0.0) -> None:
-        self.op, self.args, self.value = op, tuple(map(scalar, args)), value
+    def __init__(self, op: ScalarOp | None, *args: Number, value: Known = 0.0) -> None:
+        self.op, self.value = op, value
+        self.args = (
+            [x if isinstance(x, Scalar) else Scalar(None, value=x) for x in args] if op else []
+        )
         self.serial = next(_serials)
+        self.lanes: int = max(map(_LANES, self.args)) if op else _lanes_of(value)
 
     def __bool__(self) -> bool:
         raise TypeError("Branching on a running value would wait for the device. Use `where`.")
 
     def __float__(self) -> float:
         """Reads the device."""
-        return float(evaluate(record([self]), torch.device("cpu"))[0])
+        return float(evaluate([self], torch.device("cpu")))
 
     def __add__(self, other: Number) -> Scalar:
         return Scalar(ScalarOp.ADD, self, other)
@@ -128,7 +140,15 @@ class Scalar:
 
     def become(self, value: Tensor) -> None:
         """Take the evaluated result, so that later formulas need not compute it again."""
-        self.op, self.args, self.value = None, (), value
+        self.op, self.args, self.value = None, [], value
+
+
+def _lanes_of(value: Known) -> int:
+    if type(value) is float:
+        return 1
+    if isinstance(value, Column):
+        return len(value.numbers)
+    return value.numel() if isinstance(value, Tensor) else 1
 
 
 def scalar(number: Number) -> Scalar:
@@ -140,7 +160,11 @@ def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
 
 
 def total(numbers: Sequence[Scalar]) -> Scalar:
-    return sum(numbers[1:], numbers[0])
+    """The sum of all the lanes of all the numbers."""
+    terms = [x if x.lanes == 1 else Scalar(ScalarOp.TOTAL, x) for x in numbers]
+    for term in terms:
+        term.lanes = 1
+    return sum(terms[1:], terms[0])
 
 
 class Formulas(NamedTuple):
@@ -154,24 +178,33 @@ class Formulas(NamedTuple):
 
 class Recording(NamedTuple):
     formulas: Formulas
-    on_host: list[float]
+    on_host: list[Column | float]
     on_device: list[Tensor]
+    lanes: int
 
 
-def record(results: Sequence[Scalar]) -> Recording:
+#: Gives a matrix of doubles on the device, with a row for each lane and a column for each result.
+Evaluator: TypeAlias = Callable[[Recording, torch.device], Tensor]
+
+
+def _in_order(results: Sequence[Scalar]) -> list[Scalar]:
     needed, waiting = set(results), list(results)
-    while waiting:
-        fresh = set(waiting.pop().args) - needed
-        needed |= fresh
-        waiting += fresh
-    ordered = sorted(needed, key=attrgetter("serial"))
+    for formula in waiting:
+        for operand in formula.args:
+            if operand not in needed:
+                needed.add(operand)
+                waiting.append(operand)
+    return sorted(needed, key=attrgetter("serial"))
+
+
+def _record(ordered: list[Scalar], results: Sequence[Scalar]) -> Recording:
     hosts = {x: x.value for x in ordered if not x.op and not isinstance(x.value, Tensor)}
     devices = {x: x.value for x in ordered if isinstance(x.value, Tensor)}
     computed = [x for x in ordered if x.op]
     place = {x: at for at, x in enumerate([*hosts, *devices, *computed])}.__getitem__
     steps = tuple((x.op, tuple(map(place, x.args))) for x in computed if x.op)
     formulas = Formulas(len(hosts), len(devices), steps, tuple(map(place, results)))
-    return Recording(formulas, [*hosts.values()], [*devices.values()])
+    return Recording(formulas, [*hosts.values()], [*devices.values()], max(map(_LANES, results)))
 
 
 _IN_TORCH: dict[ScalarOp, Callable[..., Tensor]] = {
@@ -193,11 +226,30 @@ _IN_TORCH: dict[ScalarOp, Callable[..., Tensor]] = {
 }
 
 
-def evaluate(recording: Recording, device: torch.device) -> list[Tensor]:
-    """The results as 0-d tensors, by one torch operation for each step."""
-    formulas, on_host, on_device = recording
+def in_torch(recording: Recording, device: torch.device) -> Tensor:
+    """The `Evaluator` that takes one torch operation for each step."""
+    formulas, on_host, on_device, lanes = recording
     dtype = double_dtype(device)
-    values = [*upload(on_host, dtype, device).unbind(), *(x.to(device, dtype) for x in on_device)]
+    numbers = array("d")
+    for x in on_host:
+        numbers += array("d", x.numbers) if isinstance(x, Column) else array("d", [x]) * lanes
+    hosts = upload(numbers, dtype, device).view(len(on_host), *[lanes] * (lanes > 1))
+    inputs = [x.to(device, dtype) for x in on_device]
+    values = [*hosts.unbind(), *(x.expand(lanes) if lanes > 1 else x for x in inputs)]
     for op, args in formulas.steps:
         values.append(_IN_TORCH[op](*(values[at] for at in args)))
-    return [values[at] for at in formulas.results]
+    return torch.stack([values[at] for at in formulas.results], -1).view(lanes, -1)
+
+
+def evaluate(
+    results: Sequence[Scalar], device: torch.device, evaluator: Evaluator = in_torch
+) -> Tensor:
+    """A row for each lane, and a column for each result."""
+    ordered = _in_order(results)
+    while totals := [x for x in ordered if x.op is ScalarOp.TOTAL]:
+        alike = [x for x in totals if x.args[0].lanes == totals[0].args[0].lanes]
+        sums = evaluate([x.args[0] for x in alike], device, evaluator).sum(0)
+        for formula, value in zip(alike, sums.unbind(), strict=True):
+            formula.become(value)
+        ordered = _in_order(results)
+    return evaluator(_record(ordered, results), device)

@@ -132,14 +132,13 @@ class Value:
     def rms(self) -> Value:
         return self._whole(Op.RMS)
 
-    def mean(self, axis: int | None = None) -> Value:
-        """The mean of everything, or along one axis, which is kept with length 1."""
-        if axis is None:
+    def mean(self, *axes: int) -> Value:
+        """The mean of everything, or along some axes, which are kept with length 1."""
+        if not axes:
             return self._whole(Op.MEAN)
-        axis = range(len(self.shape))[axis]  # it may count from the end
-        if self.shape[axis] == 1:
-            return self
-        return Value(Op.AXIS_MEAN, (self,), cut(self.shape, axis), axis)
+        places = {range(len(self.shape))[axis] for axis in axes}  # they may count from the end
+        long = tuple(axis for axis in sorted(places, reverse=True) if self.shape[axis] > 1)
+        return Value(Op.AXIS_MEAN, (self,), cut(self.shape, *long), long) if long else self
 
     def every(self, stride: int) -> Value:
         """Elements 0, ``stride``, 2 * ``stride``... in row-major order."""
@@ -161,7 +160,8 @@ def call(function: Callable[..., torch.Tensor], *args: Value) -> Value:
     """Matrix algebra, which has no element-wise form.
 
     ``function`` gets torch tensors with a leading batch axis, and returns a new one shaped
-    like the first.
+    like the first. For a tensor that the guard skips, it may get zeros for all but its buffers,
+    and must then leave those as they are.
     """
     return Value(Op.CALL, args, args[0].shape, function)
 
@@ -200,9 +200,9 @@ def is_scaled(value: Value) -> bool:
     return value.op is Op.MUL and value.size > 1 and is_scalar(value.args[1])
 
 
-def cut(shape: Shape, axis: int) -> Shape:
-    """``shape`` with one axis cut to length 1."""
-    return (*shape[:axis], 1, *shape[axis + 1 :])
+def cut(shape: Shape, *axes: int) -> Shape:
+    """``shape`` with some axes cut to length 1."""
+    return tuple(1 if axis in axes else length for axis, length in enumerate(shape))
 
 
 def flat(rank: int, size: int) -> Shape:

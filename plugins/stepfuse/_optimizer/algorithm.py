@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._language.scalars import Scalar
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import SKIPPED, Trace
 from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
+from .cohorts import Cohort, Vectors
 from .part import Part
 from .run import Group, Run
 
@@ -36,10 +37,17 @@ class Algorithm:
     running: ClassVar[tuple[str, ...]] = ()
     #: Flags under which the rule does without some of its state.
     state_saving_flags: ClassVar[tuple[str, ...]] = ()
+    #: Whether the rule may need whole tensors on a later step, even if the first does not.
+    has_occasional_calls: ClassVar[bool] = False
     published: ClassVar[Published | None] = None
 
     def __init__(self, run: Run) -> None:
         self.run, self.parts = run, [make(run) for make in self.uses]
+        self.vectors = Vectors()
+
+    def cohort(self, places: Sequence[int]) -> Cohort:
+        """Some groups as one. `coefficients` and `close` are given these in place of groups."""
+        return Cohort(self.run.groups, places, (SKIPPED, *self.running), self.vectors)
 
     def start(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
@@ -57,5 +65,8 @@ class Algorithm:
         """Declare the state of one tensor ``t``, and update it, given the coefficients ``c``."""
         raise NotImplementedError
 
-    def close(self, totals: Totals) -> None:
-        """Advance the groups' running values. A `Scalar` left in a group becomes a 0-d tensor."""
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        """Advance the running values of ``groups``. A `Scalar` left in one becomes a 0-d tensor.
+
+        It may be cut short and run again on smaller cohorts. ``run.groups`` changes afterwards.
+        """

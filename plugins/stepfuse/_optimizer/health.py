@@ -38,14 +38,14 @@ class Monitor:
         self._peak_rates: dict[int, float] = {}
         self._have_moved: set[int] = set()
 
-    def observe(self, items: list[tuple[Slot, Tensor]]) -> None:
+    def observe(self, slots: Sequence[Slot], grads: Sequence[Tensor]) -> None:
         """Call with tensors and their gradients, before updating them."""
-        self._had_gradients |= bool(items)
+        self._had_gradients |= bool(slots)
         if self._steps % PERIOD == 0:
             if self._stretch is None:
                 factors = [key for part in self._parts for key in part.rate_factors]
                 self._stretch = Stretch(self._run.groups, ["lr", *factors])
-            self._stretch.sample(items)
+            self._stretch.sample(zip(slots, grads, strict=True))
 
     def end_step(self) -> None:
         self._steps += 1

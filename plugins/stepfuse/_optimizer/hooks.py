@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .run import Run
@@ -15,6 +16,7 @@ from .step import Gradients
 # Below a sixteenth, batches get small and there is little memory left to save.
 _SHARE_OF_MODEL = 16
 _LARGEST_BUCKET = 2**24
+_HIGHEST_RANK = 256
 
 
 class Bucket:
@@ -22,18 +24,17 @@ class Bucket:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._gradients: Gradients = []
+        self._gradients = Gradients([], [])
         self._elements = 0
         self._size: int | None = None
 
-    def add(self, gradients: Gradients) -> Gradients:
+    def add(self, gradients: Gradients) -> Gradients | None:
         """Returns all that it holds if that fills it, and otherwise nothing."""
-        self._gradients += gradients
-        for _, grad in gradients:
-            self._elements += grad.numel()
+        self._gradients.extend(gradients)
+        self._elements += sum(map(Tensor.numel, gradients.grads))
         if self._size is None:
             self._size = self._run.settings["bucket_size"] or self._default_size()
-        return self._empty() if self._elements >= self._size else []
+        return self._empty() if self._elements >= self._size else None
 
     def drain(self) -> Gradients:
         """At the end of a step. The next one may train other parameters, so it is sized anew."""
@@ -41,12 +42,24 @@ class Bucket:
         return self._empty()
 
     def _empty(self) -> Gradients:
-        gradients, self._gradients, self._elements = self._gradients, [], 0
+        gradients, self._gradients, self._elements = self._gradients, Gradients([], []), 0
         return gradients
 
     def _default_size(self) -> int:
-        total = sum(param.numel() for param in self._run.params() if param.requires_grad)
+        shapes = Counter(param.shape for param in self._run.params() if param.requires_grad)
+        total = sum(shape.numel() * count for shape, count in shapes.items())
+        thin = sum(shape.numel() * count for shape, count in shapes.items() if _is_thin(shape))
+        # Each bucket repeats a step's launches. Those are most of an adapter's step, and its
+        # gradients are small beside the frozen model, so it takes two buckets.
+        if 2 * thin > total:
+            return -(-total // 2)
         return min(total // _SHARE_OF_MODEL, _LARGEST_BUCKET)
+
+
+def _is_thin(shape: Size) -> bool:
+    """Whether this could be half of a low-rank adapter."""
+    short, long = sorted((shape[:1].numel(), shape[1:].numel()))
+    return len(shape) > 1 and short <= _HIGHEST_RANK and long >= 5 * short
 
 
 class Hooks:

@@ -21,6 +21,8 @@ class Modes:
         self.average = next((x for x in algorithm.parts if isinstance(x, Average)), None)
         self._run, self._spare_device = algorithm.run, spare_device
         self._loaded_in_eval = False  # as against put there by the trainer
+        # Each hook asks, and there may be as many groups as tensors.
+        self._known_to_train = False
 
     @property
     def training(self) -> bool:
@@ -33,7 +35,7 @@ class Modes:
                 group["train_mode"] = True
 
     def eval(self) -> None:
-        self._loaded_in_eval = False
+        self._loaded_in_eval = self._known_to_train = False
         for group in self._run.groups:
             if self.average is not None and group["train_mode"] and self.average.applies_to(group):
                 self.average.show_average(group, self._spare_device)
@@ -51,10 +53,15 @@ class Modes:
         return result
 
     def note_load(self) -> None:
-        self._loaded_in_eval = not self.training
+        self._loaded_in_eval, self._known_to_train = not self.training, False
+
+    def end_step(self) -> None:
+        self._known_to_train = False
 
     def require_training(self) -> None:
         """Raise if no tensor may be updated now."""
+        if self._known_to_train:
+            return
         # Backward still needs the weights that the forward pass saw.
         if self._loaded_in_eval and not is_in_backward():
             self._loaded_in_eval = False
@@ -70,3 +77,4 @@ class Modes:
                 f"{self._run.name} is in eval mode, so the parameters hold the averaged "
                 "weights. Call optimizer.train() before the forward pass."
             )
+        self._known_to_train = True

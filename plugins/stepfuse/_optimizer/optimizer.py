@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -53,10 +54,10 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         if (wrapper := _torch.constructing_zero()) is not None:
             zero.join(self._run, self._loader, wrapper)
-        if self._backend.kernels is not None:
-            self._backend.kernels.check(self._run.device, may_move=True)
+        self._backend.check(self._run.device)
         host.constructed()
 
+    @_torch.never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update whatever still has a gradient, then close the step. Returns the closure's loss."""
@@ -69,17 +70,21 @@ class Optimizer(torch.optim.Optimizer):
                 "fused_back_pass=True cannot be used with a GradScaler: the update made during "
                 "backward used scaled gradients. Set fused_back_pass=False, or train in bfloat16."
             )
-        self._modes.require_training()
-        left = self._stepper.untaken()
-        self._stepper.update(left + self._bucket.drain())
-        if self._run.settings["fused_back_pass"]:
-            for slot, _ in left:
-                slot.param.grad = None
-            self._hooks.attach(slot.param for slot, _ in left)
-        self._stepper.close()
+        with self._lock:
+            self._modes.require_training()
+            left, gradients = self._stepper.untaken(), self._bucket.drain()
+            gradients.extend(left)
+            self._stepper.update(gradients)
+            if self._run.settings["fused_back_pass"]:
+                for slot in left.slots:
+                    slot.param.grad = None
+                self._hooks.attach(slot.param for slot in left.slots)
+            self._stepper.close()
+            self._modes.end_step()
         self._host.stepped()
         return loss
 
+    @_torch.never_compiled
     def step_param(self, p: Tensor, group: Group | None = None) -> None:
         """Update one tensor now, for a trainer with hooks of its own.
 
@@ -91,12 +96,13 @@ class Optimizer(torch.optim.Optimizer):
                 "hook, which bypasses the trainer's clipping and accumulation. "
                 "Set fused_back_pass=False."
             )
-        if _torch.is_in_backward():
-            self._check_ranks_allow_fusing()
-        if p.grad is not None:
-            self._modes.require_training()
-        if taken := self._stepper.take(p):
-            self._stepper.update(taken)
+        with self._lock:
+            if _torch.is_in_backward():
+                self._check_ranks_allow_fusing()
+            if p.grad is not None:
+                self._modes.require_training()
+            if taken := self._stepper.take(p):
+                self._stepper.update(taken)
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """`step_param`, under the name and signature that OneTrainer calls."""
@@ -220,6 +226,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _assemble(self, host: Host, settings: Group, asked: Mapping[str, Any]) -> None:
         self._host = host
+        # Autograd runs each device's hooks on a thread of its own.
+        self._lock = threading.RLock()
         self._run = Run(self, self.declaration.name, settings, host.covers)
         self._algorithm = self.declaration.algorithm(self._run)
         self._backend = Backend(settings["backend"])
@@ -249,7 +257,12 @@ class Optimizer(torch.optim.Optimizer):
         if self._run.settings["fused_back_pass"]:
             self._hooks.attach(params)
 
+    @_torch.never_compiled
     def _on_gradient(self, param: Tensor) -> None:
+        with self._lock:
+            self._collect(param)
+
+    def _collect(self, param: Tensor) -> None:
         if self._accumulating or not self._host.admits(param):
             return
         if not self._host.averages_gradients:

@@ -61,8 +61,8 @@ class KeywordOptions(TypedDict, total=False):
         option(
             None,
             optional(integer(1)),
-            "Gradient elements that the hooks collect before updating. None means a sixteenth of "
-            "the parameters, and 2**24 at most.",
+            "Gradient elements that the hooks collect before updating. None means half of a LoRA, "
+            "and otherwise a sixteenth of the parameters and 2**24 at most.",
             Scope.OPTIMIZER,
         ),
     ]
@@ -71,7 +71,8 @@ class KeywordOptions(TypedDict, total=False):
         option(
             "auto",
             one_of(*BACKENDS),
-            "What runs the step: torch, triton, or auto for Triton where it works.",
+            "What runs the step: torch, triton (GPUs), native (CPUs), or auto for the kernels "
+            "that work.",
             Scope.OPTIMIZER,
         ),
     ]

@@ -39,7 +39,7 @@ def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> Non
         raise OptionError(_NOT_IN_BACKWARD.format("FSDP"))
     declared = Declared(algorithm, group)
     if any(
-        needs_whole_tensors(declared.trace(Entry(param, 0, {})))
+        algorithm.has_occasional_calls or needs_whole_tensors(declared.trace(Entry(param, 0, {})))
         for param in sharded
         if param.numel()
     ):

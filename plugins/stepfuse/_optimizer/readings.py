@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +70,7 @@ class Stretch:
             # An odd stride, as a LoRA's two kinds of tensor alternate.
             self._chosen.update(map(id, params[:: len(params) * len(groups) // _TENSORS | 1]))
 
-    def sample(self, items: list[tuple[Slot, Tensor]]) -> None:
+    def sample(self, items: Iterable[tuple[Slot, Tensor]]) -> None:
         """Note some of these tensors, before their first update of the stretch."""
         for slot, grad in items:
             grad = local(grad)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Callable, Collection
+from itertools import chain
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -32,6 +34,8 @@ class Run:
         self.zero: Any = None
         #: Where each rank updates tensors of its own: sums a tensor over the ranks, in place.
         self.sum_over_ranks: Callable[[Tensor], object] | None = None
+        #: What an algorithm has worked out for the open step, and need not work out again.
+        self.this_step: dict[str, Any] = {}
 
     @property
     def optimizer(self) -> Any:
@@ -56,11 +60,11 @@ class Run:
         return next((param.device for param in firsts), torch.device("cpu"))
 
     def params(self) -> list[Tensor]:
-        return [param for group in self.groups for param in group["params"]]
+        return [*chain.from_iterable(map(itemgetter("params"), self.groups))]
 
     def params_of_all_ranks(self) -> list[list[Tensor]]:
         """Each group's parameters, with those that other ranks update."""
-        return [group["params"] for group in (self.zero or self.optimizer).param_groups]
+        return [*map(itemgetter("params"), (self.zero or self.optimizer).param_groups)]
 
     def warn(self, topic: str, message: str) -> None:
         """Unless the host tells its users about ``topic`` itself."""

@@ -4,28 +4,45 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Hashable
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepfuse._devices import upload
 from stepfuse._drivers.backend import Backend
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task, Variant
-from stepfuse._language import scalars
-from stepfuse._language.rule import Rule
-from stepfuse._language.scalars import Scalar
+from stepfuse._drivers.tasks import Work
+from stepfuse._language.scalars import Scalar, scalar
 from stepfuse._language.trace import SKIPPED
 from stepfuse._state.blocks import Slot
 from stepfuse._torch import is_sharded
 
 from .algorithm import Algorithm
+from .cohorts import Cohort, Vectors, all_together
 from .health import Monitor
-from .run import Group
+from .planner import Planner
 
-#: Parameters, each with its gradient.
-Gradients: TypeAlias = list[tuple[Slot, Tensor]]
+_PARAM, _GRAD, _LAYOUT, _EMPTY = map(attrgetter, ("param", "grad", "layout", "empty"))
+
+
+class Gradients(NamedTuple):
+    """Parameters, and the gradient of each."""
+
+    slots: list[Slot]
+    grads: list[Tensor]
+
+    def extend(self, more: Gradients) -> None:
+        self.slots.extend(more.slots)
+        self.grads.extend(more.grads)
+
+    def where(self, wanted: Sequence[bool]) -> Gradients:
+        if all(wanted):
+            return self
+        return Gradients([*compress(self.slots, wanted)], [*compress(self.grads, wanted)])
 
 
 class Stepper:
@@ -34,16 +51,19 @@ class Stepper:
     def __init__(self, algorithm: Algorithm, backend: Backend, monitor: Monitor) -> None:
         self._algorithm, self._run = algorithm, algorithm.run
         self._backend, self._monitor = backend, monitor
-        self._variants: dict[Hashable, Variant] = {}
+        self._planner = Planner(algorithm)
         self.restart()
 
     def restart(self) -> None:
         """Forget the open step, and where each tensor's state lies."""
         self._slots: dict[int, Slot] = {}
-        self._layout: list[list[int]] = []
+        self._params: list[Tensor] = []
+        self._sizes: list[int] = []
+        self._rows = 0
+        self._backend.restart()
         self._open()
 
-    def take(self, param: Tensor) -> Gradients:
+    def take(self, param: Tensor) -> Gradients | None:
         """Claim one parameter's gradient for this step, if it has one."""
         if not self._taken or id(param) not in self._slots:
             self._number_parameters()
@@ -51,56 +71,57 @@ class Stepper:
         if slot is None:
             raise ValueError("This tensor is in none of the optimizer's parameter groups.")
         if grad is None:
-            return []
+            return None
         if slot in self._taken:
             raise _updated_twice(slot)
         self._taken[slot] = weakref.ref(grad)
-        return [(slot, grad)]
+        return Gradients([slot], [grad])
 
     def untaken(self) -> Gradients:
         self._number_parameters()
-        left = []
-        for slot in self._slots.values():
-            grad = slot.param.grad
-            if grad is None:
-                continue
-            if slot not in self._taken:
-                left.append((slot, grad))
-            elif self._taken[slot]() is not grad:
+        slots = [*self._slots.values()]
+        every = Gradients(slots, [*map(_GRAD, map(_PARAM, slots))])
+        left = every.where([*map(is_not, every.grads, repeat(None))])
+        if not self._taken:
+            return left
+        for slot, grad in zip(*left, strict=True):
+            if slot in self._taken and self._taken[slot]() is not grad:
                 raise _updated_twice(slot)
-        return left
+        return left.where([slot not in self._taken for slot in left.slots])
 
     @torch.no_grad()
     def update(self, gradients: Gradients) -> None:
         run = self._run
-        for slot, grad in gradients:
-            if grad.layout is not torch.strided:
-                raise RuntimeError(
-                    f"Parameter {slot.index} has a sparse gradient, which {run.name} "
-                    "cannot use. Build its embedding with sparse=False."
-                )
-        gradients = [item for item in gradients if not item[0].empty]
-        self._monitor.observe(gradients)
-        entries = run.optimizer.state
-        states = [entries[slot.param] for slot, _ in gradients]
+        _refuse_capture(run.name)
+        if [*map(_LAYOUT, gradients.grads)].count(torch.strided) < len(gradients.grads):
+            slot = gradients.where([x.layout is not torch.strided for x in gradients.grads]).slots[
+                0
+            ]
+            raise RuntimeError(
+                f"Parameter {slot.index} has a sparse gradient, which {run.name} "
+                "cannot use. Build its embedding with sparse=False."
+            )
+        if any(map(_EMPTY, gradients.slots)):
+            gradients = gradients.where([not slot.empty for slot in gradients.slots])
+        slots, grads = gradients
+        self._monitor.observe(slots, grads)
+        if not slots:
+            return
+        states = [*map(run.optimizer.state.__getitem__, map(_PARAM, slots))]
         if not all(states):
-            new = [slot.param for slot, _ in gradients if not entries[slot.param]]
+            new = [slot.param for slot, state in zip(slots, states, strict=True) if not state]
             for part in self._algorithm.parts:
                 part.prepare(new)
-        groups, plans, phase, tasks = run.groups, self._plans, self._algorithm.phase, []
-        for (slot, grad), state in zip(gradients, states, strict=True):
+        for state in states:
             state["step"] = state.get("step", 0) + 1
-            key = (slot.group, phase(groups[slot.group], slot, state))
-            variant, coefficients = plans.get(key) or self._plan(*key)
-            tasks.append(Task(slot, grad, state, variant, coefficients))
-        self._sums.rows = sum(map(len, run.params_of_all_ranks()))
-        # A hook may run under autocast, which would lower the precision of matrix products.
-        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            self._backend.run(tasks, self._sums)
+        self._sums.rows = self._rows
+        self._backend.run(
+            Work(slots, grads, states, self._planner.assign(slots, states)), self._sums
+        )
 
     def close(self) -> None:
-        run = self._run
-        if any(run.groups[index]["lr"] != lr for index, lr in self._rates.items()):
+        run, algorithm = self._run, self._algorithm
+        if self._planner.has_stale_rate():
             warnings.warn(
                 "The learning rate changed between backward and step(), when tensors had already "
                 "been updated with the old one. Set it before backward, or after step().",
@@ -108,29 +129,37 @@ class Stepper:
             )
         sizes, device = [*map(len, run.params_of_all_ranks())], run.device
         totals = self._sums.by_group(sizes, device, run.sum_over_ranks)
-        self._algorithm.close(totals)
-        for group, count in zip(run.groups, totals[SKIPPED], strict=True):
-            group[SKIPPED] = count + group[SKIPPED]
-            self._evaluate(group, device)
+
+        def advance(groups: list[Cohort]) -> None:
+            each = [_lanes(totals, group.places) for group in groups]
+            sums = dict(zip(self._sums.names, map(list, zip(*each, strict=True)), strict=True))
+            for group, count in zip(groups, sums[SKIPPED], strict=True):
+                group[SKIPPED] = count + group[SKIPPED]
+            algorithm.close(groups, sums)
+
+        written = Vectors()
+        for cohort in all_together(algorithm.cohort, len(sizes), advance):
+            cohort.write_back(device, self._backend.evaluator(device), written)
+        algorithm.vectors = written
         self._backend.end_step()
         self._open()
         self._monitor.end_step()
 
     def _open(self) -> None:
         self._taken: dict[Slot, weakref.ref[Tensor]] = {}
-        self._plans: dict[Hashable, tuple[Variant, Coefficients]] = {}
-        self._rates: dict[int, Any] = {}
         self._sums = Sums(self._algorithm.sums)
+        self._planner.begin_step()
+        self._run.this_step.clear()
 
     def _number_parameters(self) -> None:
         """Again if a host has edited the groups' lists."""
         run = self._run
-        layout = [[id(param) for param in group["params"]] for group in run.groups]
-        if layout == self._layout:
+        params, sizes = run.params(), [len(group["params"]) for group in run.groups]
+        if sizes == self._sizes and all(map(is_, params, self._params)):
             return
-        old, self._slots, self._layout = self._slots, {}, layout
+        old, self._slots, self._params, self._sizes = self._slots, {}, params, sizes
         places = [(g, p) for g, params in enumerate(run.params_of_all_ranks()) for p in params]
-        own = set(map(id, run.params()))
+        own, self._rows = set(map(id, params)), len(places)
         for index, (group, param) in enumerate(places):
             if id(param) not in own:
                 continue
@@ -139,26 +168,25 @@ class Stepper:
                 slot = Slot(param, index, group, param.numel() == 0, is_sharded(param))
             self._slots.setdefault(id(param), slot)
 
-    def _plan(self, index: int, phase: Hashable) -> tuple[Variant, Coefficients]:
-        algorithm, group = self._algorithm, self._run.groups[index]
-        coefficients = algorithm.coefficients(group, phase)
-        flags, numbers = coefficients.flags, tuple(coefficients.numbers)
-        guard = group["skip_nonfinite"]
-        rest = (frozenset(coefficients.on_host), group["stochastic_rounding"], group["seed"], index)
-        key = (*flags.items(), numbers, guard, rest)
-        if key not in self._variants:
-            rule = Rule(algorithm.rule, flags, numbers, algorithm.sums, guard)
-            self._variants[key] = Variant(rule, *rest)
-        self._plans[index, phase] = (self._variants[key], coefficients)
-        self._rates.setdefault(index, group["lr"])
-        return self._plans[index, phase]
 
-    def _evaluate(self, group: Group, device: torch.device) -> None:
-        pending = {key: x for key, x in group.items() if isinstance(x, Scalar)}
-        values = self._backend.evaluate(scalars.record([*pending.values()]), device)
-        for (key, formula), value in zip(pending.items(), values, strict=True):
-            formula.become(value)
-            group[key] = value
+def _lanes(totals: Tensor, places: Sequence[int]) -> list[Scalar]:
+    """Each sum, in the groups at ``places``."""
+    if len(places) == 1:
+        rows = totals[places[0]]
+    elif len(places) == len(totals):
+        rows = totals
+    else:
+        rows = totals[upload(places, torch.int64, totals.device)]
+    return [*map(scalar, rows.unbind(-1))]
+
+
+def _refuse_capture(name: str) -> None:
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{name} cannot be captured in a CUDA graph, which would replay this step's counts, "
+            "rates and addresses for ever. Capture forward and backward alone, with "
+            "fused_back_pass=False, and call step() after each replay."
+        )
 
 
 def _updated_twice(slot: Slot) -> RuntimeError:

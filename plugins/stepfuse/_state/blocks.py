@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter, is_, itemgetter
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,9 +14,10 @@ from torch import Tensor
 from stepfuse._devices import upload
 from stepfuse._language.trace import StateKey, StateSpec, Trace
 
-T = TypeVar("T")
+#: Takes some of a list's items.
+Picker: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
-_KIND = attrgetter("slot.param.shape", "slot.param.dtype", "slot.param.device")
+_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
 
 
 @dataclass(eq=False, slots=True)
@@ -32,18 +33,13 @@ class Slot:
     row: int = 0
 
 
-class Member(Protocol):
-    """A parameter, and its entry in ``optimizer.state``."""
-
-    slot: Slot
-    state: dict[str, Any]
-
-
-def _picked(items: list[T], rows: list[int] | None) -> list[T]:
-    return items if rows is None else [items[row] for row in rows]
+def picker(places: Sequence[int]) -> Picker:
+    """``places`` are distinct."""
+    run = range(places[0], places[0] + len(places))
+    return itemgetter(slice(run.start, run.stop)) if [*run] == [*places] else itemgetter(*places)
 
 
-def _entries(states: list[dict[str, Any]], key: StateKey) -> Iterator[Tensor]:
+def _entries(states: Sequence[dict[str, Any]], key: StateKey) -> Iterator[Tensor]:
     if isinstance(key, str):
         return map(itemgetter(key), states)
     return (state[key[0]][key[1]] for state in states)
@@ -68,49 +64,33 @@ def _write(state: dict[str, Any], key: StateKey, view: Tensor) -> None:
 class Block:
     """The state of tensors that have one shape, dtype and device, and first stepped together."""
 
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._params = [member.slot.param for member in members]
-        self._states = [member.state for member in members]
-        first = self._params[0]
+    def __init__(self, params: Sequence[Tensor], states: Sequence[dict[str, Any]]) -> None:
+        self._params, self.states = params, states
+        first = params[0]
         self.shape, self.dtype, self.device = tuple(first.shape), first.dtype, first.device
         self.stacks: dict[StateKey, Tensor] = {}
-        self._addresses: dict[StateKey, list[int]] = {}
-        for row, member in enumerate(members):
-            member.slot.block, member.slot.row = self, row
+        #: Of each row of each stack.
+        self.addresses: dict[StateKey, list[int]] = {}
 
     def __len__(self) -> int:
         return len(self._params)
 
-    def holds(self, members: Sequence[Member]) -> bool:
-        """False once a host has moved or cast a parameter, or some of its state has gone."""
-        # On a GPU this is much of a LoRA's step, so the loops are left to `map`.
-        kind, states = (self.shape, self.dtype, self.device), [member.state for member in members]
-        if not all(map(kind.__eq__, map(_KIND, members))):
-            return False
-        rows = None if len(members) == len(self) else [member.slot.row for member in members]
-        if not all(map(is_, states, _picked(self._states, rows))):
-            return False
-        try:
-            return all(
-                list(map(Tensor.data_ptr, _entries(states, key))) == _picked(addresses, rows)
-                for key, addresses in self._addresses.items()
-            )
-        except LookupError:
-            return False
+    def lacks(self, trace: Trace) -> list[StateKey]:
+        """The state that ``trace`` declares, and that is missing or of another kind."""
+        return [
+            key
+            for key, spec in trace.states.items()
+            if (stack := self.stacks.get(key)) is None
+            or stack.dtype != spec.dtype
+            or stack.shape[1:] != spec.shape
+        ]
 
-    def provide(self, trace: Trace) -> None:
-        """Make the state that ``trace`` declares."""
-        for key, spec in trace.states.items():
-            stack = self.stacks.get(key)
-            if stack is None or stack.dtype != spec.dtype or stack.shape[1:] != spec.shape:
-                self._stack(key, spec)
-
-    def _stack(self, key: StateKey, spec: StateSpec) -> None:
+    def make(self, key: StateKey, spec: StateSpec) -> None:
         stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)
-        entries = [_read(state, key) for state in self._states]
+        entries = [_read(state, key) for state in self.states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
-                start = spec.start(torch.stack(self._params))
+                start = spec.start(torch.stack([*self._params]))
                 sampled = spec.stride > 1
                 stack.copy_(start.reshape(len(self), -1)[:, :: spec.stride] if sampled else start)
             else:
@@ -126,39 +106,106 @@ class Block:
                     "or with other options: restore those, or start with a fresh optimizer."
                 )
             view.copy_(entry.reshape(view.shape))
-        for state, view in zip(self._states, views, strict=True):
+        for state, view in zip(self.states, views, strict=True):
             _write(state, key, view)
         self.stacks[key] = stack.view(len(self), *spec.shape)
-        self._addresses[key] = [view.data_ptr() for view in views]
+        self.addresses[key] = [view.data_ptr() for view in views]
+
+
+class Members:
+    """Parameters of one kind, in order, and their entries in ``optimizer.state``.
+
+    Unless they are sharded, they have rows of one block.
+    """
+
+    def __init__(self, slots: Sequence[Slot], states: Sequence[dict[str, Any]]) -> None:
+        self.slots, self.states = slots, states
+        self.params = [slot.param for slot in slots]
+        self.indices = [slot.index for slot in slots]
+        self.sharded = slots[0].sharded
+        self._block, self.rows = slots[0].block, [slot.row for slot in slots]
+        self._pick: Picker | None = None
+        #: Stands for these rows of this block in a cache, without keeping them alive.
+        self.token = object()
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    @property
+    def block(self) -> Block:
+        assert self._block is not None
+        return self._block
+
+    def part(self, some: slice) -> Members:
+        return Members(self.slots[some], self.states[some])
+
+    def are_adjacent(self) -> bool:
+        return self.rows[-1] - self.rows[0] == len(self) - 1
+
+    def addresses(self, key: StateKey) -> Sequence[int]:
+        return self._own(self.block.addresses[key])
+
+    def are_in_place(self) -> bool:
+        """False once a host has moved or cast a parameter, or some of its state has gone."""
+        if (block := self._block) is None:
+            return False
+        # On a GPU this is much of a LoRA's step, so the loops are left to `map`.
+        for read, kind in ((_SHAPE, block.shape), (_DTYPE, block.dtype), (_DEVICE, block.device)):
+            if [*map(read, self.params)].count(kind) < len(self):
+                return False
+        if not all(map(is_, self.states, self._own(block.states))):
+            return False
+        try:
+            return all(
+                [*map(Tensor.data_ptr, _entries(self.states, key))] == [*self.addresses(key)]
+                for key in block.addresses
+            )
+        except LookupError:
+            return False
+
+    def move_to_new_block(self) -> None:
+        """Their state is copied there when it is next provided."""
+        self._block, self._pick, self.token = Block(self.params, self.states), None, object()
+        self.rows = [*range(len(self))]
+        for row, slot in enumerate(self.slots):
+            slot.block, slot.row = self._block, row
+
+    def provide(self, trace: Trace) -> None:
+        """Make the state that ``trace`` declares."""
+        if not self.block.lacks(trace):
+            return
+        if len(self) < len(self.block):  # the other rows may follow another group's options
+            self.move_to_new_block()
+        for key in self.block.lacks(trace):
+            self.block.make(key, trace.states[key])
+
+    def _own(self, items: Sequence[Any]) -> Sequence[Any]:
+        self._pick = self._pick or picker(self.rows)
+        return self._pick(items)
 
 
 class Rows:
     """Some rows of a block's state: a slice where they are adjacent, and otherwise a copy."""
 
-    def __init__(self, block: Block, members: Sequence[Member], trace: Trace) -> None:
-        self._block = block
+    def __init__(self, members: Members, keys: Iterable[StateKey]) -> None:
+        block = self._block = members.block
         self._index: Tensor | None = None
-        stacks = {key: block.stacks[key] for key in trace.states}
-        first = members[0].slot.row
+        stacks = {key: block.stacks[key] for key in keys}
+        first = members.rows[0]
         if len(members) == len(block):
             self.stacks = stacks
-        elif adjacent(members):
+        elif members.are_adjacent():
             self.stacks = {
                 key: stack[first : first + len(members)] for key, stack in stacks.items()
             }
         else:
-            self._index = upload([member.slot.row for member in members], torch.int64, block.device)
+            self._index = upload(members.rows, torch.int64, block.device)
             self.stacks = {key: stack.index_select(0, self._index) for key, stack in stacks.items()}
 
     def write_back(self) -> None:
         if self._index is not None:
             for key, stack in self.stacks.items():
                 self._block.stacks[key].index_copy_(0, self._index, stack)
-
-
-def adjacent(members: Sequence[Member]) -> bool:
-    """Whether members, sorted by row, have no row missing between them."""
-    return members[-1].slot.row - members[0].slot.row == len(members) - 1
 
 
 def largest_state(trace: Trace) -> int:

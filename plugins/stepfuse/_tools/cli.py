@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stepfuse._drivers.backend import BACKENDS
 
-from . import demo, doctor, fairseq_setup
+from . import demo, doctor, fairseq_setup, triton_setup
 from .errors import UserError
 
 
@@ -22,8 +22,10 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="stepfuse")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    setup = commands.add_parser("setup", help="install a host into this environment")
-    setup.add_argument("host", choices=["fairseq"])
+    setup = commands.add_parser(
+        "setup", help="install fairseq, or the Triton that suits your torch"
+    )
+    setup.add_argument("what", choices=["fairseq", "triton"])
     setup.add_argument("--undo", action="store_true", help="remove what setup added")
 
     commands.add_parser("doctor", help="show versions, the backend and the paths fairseq needs")
@@ -47,7 +49,8 @@ def main() -> None:
     args = _parser().parse_args()
     try:
         if args.command == "setup":
-            (fairseq_setup.undo if args.undo else fairseq_setup.install)()
+            setup = fairseq_setup if args.what == "fairseq" else triton_setup
+            (setup.undo if args.undo else setup.install)()
         elif args.command == "doctor":
             doctor.report()
         elif args.command == "check":

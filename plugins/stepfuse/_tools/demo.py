@@ -77,7 +77,7 @@ def run(
         f"  LoRA loss        {lora.before:.2f} before -> {lora.after:.2f} after (held out)\n"
         f"  LoRA step time   {lora.step_ms:.1f} ms with forward and fused backward; "
         f"unfused, the optimizer takes {lora.update_ms:.1f} ms\n"
-        f"  gradient memory  {lora.fused_bytes / 1e3:.0f} kB fused, "
+        f"  gradient memory  {lora.fused_bytes / 1e3:.0f} kB fused in 16 buckets, "
         f"{lora.unfused_bytes / 1e3:.0f} kB unfused: {saved:.0%} saved\n"
         f"  fused weights    {'identical to' if lora.same_bits else 'DIFFER from'} unfused"
     )

@@ -142,7 +142,10 @@ def fine_tune(
     logging.getLogger("fairseq").setLevel(logging.WARNING)
     fused, plain = _Run(checkpoint, text, device), _Run(checkpoint, text, device)
     before = fused.held_out_bits()
-    step_ms, _ = fused.fit(make(fused.lora.values(), fused_back_pass=True), steps, "fused")
+    # A LoRA's default is two buckets, for speed. This shows what a full fine-tune would save.
+    bucket = sum(param.numel() for param in fused.lora.values()) // 16
+    optimizer = make(fused.lora.values(), fused_back_pass=True, bucket_size=bucket)
+    step_ms, _ = fused.fit(optimizer, steps, "fused")
     _, update_ms = plain.fit(make(plain.lora.values()), steps, "unfused, to compare")
     torch.save(
         {n: p.detach().cpu() for n, p in fused.lora.items()}, checkpoint.with_name("lora.pt")

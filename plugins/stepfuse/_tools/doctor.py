@@ -10,7 +10,9 @@ from pathlib import Path
 import torch
 
 import stepfuse
-from stepfuse._drivers.kernels.driver import auto_obstacle
+from stepfuse._drivers.kernels.native.target import NATIVE
+from stepfuse._drivers.kernels.target import Target
+from stepfuse._drivers.kernels.trial import device_fault
 from stepfuse._drivers.kernels.triton.target import TRITON
 
 from .errors import UserError
@@ -25,11 +27,14 @@ def package_folder(name: str) -> Path:
 
 
 def _backend() -> str:
-    """What ``backend="auto"`` picks. On a GPU this compiles and runs a small kernel."""
-    if not torch.cuda.is_available():
-        return "torch (batched), because Triton's kernels need a CUDA GPU"
-    reason = auto_obstacle(TRITON, torch.device("cuda", torch.cuda.current_device()))
-    return f"torch (batched), because {reason}" if reason else "triton (a test kernel ran rightly)"
+    """What ``backend="auto"`` picks. This compiles and runs a small kernel."""
+    target: Target = NATIVE
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        target, device = TRITON, torch.device("cuda", torch.cuda.current_device())
+    if reason := device_fault(target, device):
+        return f"torch (batched), because {reason}"
+    return f"{target.name} (a test kernel ran rightly)"
 
 
 def report() -> None:
@@ -44,6 +49,7 @@ def report() -> None:
         "fairseq": fairseq or "not installed",
         "accelerate": version("accelerate") or "not installed",
         "triton": version("triton") or version("triton-windows") or "not installed",
+        "llvmlite": version("llvmlite") or "not installed",
         "device": device,
         "backend": _backend(),
         "fairseq hook": hook,

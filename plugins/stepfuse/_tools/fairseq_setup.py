@@ -54,12 +54,10 @@ def install() -> None:
         )
     before = _installed()
     try:
-        _pip("install", *_DEPENDENCIES)
+        pip("install", *_DEPENDENCIES)
         if found is None:
             print(f"Building fairseq {FAIRSEQ}, which takes a minute or two.", flush=True)
-            _pip(
-                "install", "--no-deps", f"fairseq=={FAIRSEQ}", hint="fairseq needs a C++ compiler."
-            )
+            pip("install", "--no-deps", f"fairseq=={FAIRSEQ}", hint="fairseq needs a C++ compiler.")
     finally:
         after = _installed()
         changed = {name: before.get(name) for name in after if after[name] != before.get(name)}
@@ -84,10 +82,10 @@ def undo() -> None:
     if kept := _still_needed(ours):
         print("Kept, as other packages now need them: " + ", ".join(sorted(kept)))
     if added := ours - kept:
-        _pip("uninstall", "--yes", *added)
+        pip("uninstall", "--yes", *added)
         print("Uninstalled " + ", ".join(sorted(added)))
     if replaced := [f"{name}=={old}" for name, old in record.items() if old is not None]:
-        _pip("install", "--no-deps", *replaced)
+        pip("install", "--no-deps", *replaced)
         print("Put back " + ", ".join(sorted(replaced)))
     files = [path for path in map(_site_file, (".pth", ".py", ".json")) if path.exists()]
     for path in files:
@@ -130,7 +128,7 @@ def _installed() -> dict[str, str]:
     return {dist.name: dist.version for dist in reversed(list(metadata.distributions()))}
 
 
-def _pip(*args: str, hint: str = "") -> None:
+def pip(*args: str, hint: str = "") -> None:
     command = [sys.executable, "-m", "pip", *args, "--quiet"]
     if args[0] == "install":
         command.append("--no-warn-conflicts")  # with fairseq's own pins

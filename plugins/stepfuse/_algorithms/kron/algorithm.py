@@ -1,4 +1,4 @@
-"""Kron's schedule of fits, and its update of one tensor."""
+"""Kron's schedule of fits, and its coefficients."""
 
 from __future__ import annotations
 
@@ -13,15 +13,14 @@ from torch import Tensor
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language import randomness
-from stepfuse._language.trace import Trace
-from stepfuse._language.values import Shape, call
 from stepfuse._optimizer.algorithm import Algorithm, Published
 from stepfuse._optimizer.run import Group
 from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
-from .factors import Layout, fit_and_precondition, precondition
+from .layout import Layout
 from .memory import FactorMemory
+from .rule import update
 
 # Factors that are fitted to zero gradients grow without limit. They are for this many steps, as
 # published, since half of a LoRA starts with such gradients.
@@ -74,6 +73,7 @@ def _adopt(groups: list[SavedGroup]) -> None:
 
 class KronAlgorithm(Algorithm):
     uses = (FactorMemory,)
+    has_occasional_calls = True
     published = Published(
         lambda saved: saved.has("precond_lr", "max_size_triangular", "flatten"), _adopt
     )
@@ -136,28 +136,7 @@ class KronAlgorithm(Algorithm):
             {"probe": partial(_probes, self.run.settings["draws"])},
         )
 
-    @staticmethod
-    def rule(t: Trace, c: Any) -> None:
-        merged = c.layout.merged(t.true_shape)
-        m = t.state("momentum_buffer", c.mu_dtype or t.state_dtype, saved_shape=merged)
-        m = t.store(m, m.lerp(t.grad, c.mix)) * c.debias
-
-        shapes = c.layout.factor_shapes(t.true_shape)
-        scale = c.init_scale ** (1 / len(shapes))
-        factors = [
-            t.buffer(("Q", i), c.precond_dtype or t.state_dtype, shape, partial(_eye, shape, scale))
-            for i, shape in enumerate(shapes)
-        ]
-        if c.fits:
-            fit = partial(fit_and_precondition, balance=c.balances)
-            target = m if c.fit_momentum else t.grad
-            rate = t.if_healthy(c.precond_lr) * (t.grad.norm() > 0).at_least(c.opening)
-            u = call(fit, m, target, t.supplied("probe"), rate, *factors)
-        else:
-            u = call(precondition, m, *factors)
-
-        step = c.lr * (1.1 / (u.rms() + 1e-8)).at_most(1.0)
-        t.store(t.param, (c.keep * t.param if c.decays else t.param) - step * u)
+    rule = staticmethod(update)
 
 
 def _probes(draws: Draws | None, params: list[Tensor], keys: list[int]) -> Tensor:
@@ -170,8 +149,3 @@ def _fitting_share(probability: float | Callable[[int], float] | None, done: int
     if probability is None:
         return min(max(math.exp(-0.001 * (done - 500)), 0.03), 1.0)
     return float(probability(done)) if callable(probability) else probability
-
-
-def _eye(shape: Shape, scale: float, params: Tensor) -> Tensor:
-    diagonal = torch.full(shape[:1], scale, dtype=torch.float32, device=params.device)
-    return diagonal.diag() if len(shape) == 2 else diagonal

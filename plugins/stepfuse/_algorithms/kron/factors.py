@@ -1,114 +1,98 @@
-"""Kron's preconditioner: a diagonal or upper-triangular factor Q for each axis.
+"""The matrix algebra of Kron's upper-triangular factors. Its rule has the diagonal ones.
 
-All tensors here are stacked, so axis 0 is the batch and a triangular factor has three axes.
+All tensors here are stacked, so axis 0 is the batch and a factor has three axes. ``places`` has,
+for each factor, the number of elements on the axes before its own.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from stepfuse._devices import chunk_elements
-from stepfuse._language.stacked import matmul, norm, row_sums, solve_triangular
-from stepfuse._language.values import Shape
+from stepfuse._language.matrices import matmul, row_sums, times_inverse
+from stepfuse._language.stacked import norm
 
-_TINY = 2.0**-126
-
-
-class Layout(NamedTuple):
-    """The options that decide which factors a tensor gets."""
-
-    max_size: int
-    min_ndim: int
-    mode: str | None
-    flatten: tuple[int, int] | None
-    longest: int | None = None  # settles a tie for the longest axis, which is otherwise the last
-
-    @classmethod
-    def of(cls, group: Mapping[str, Any]) -> Layout:
-        span = (group["flatten_start_dim"], group["flatten_end_dim"])
-        return cls(
-            group["max_size_triangular"],
-            group["min_ndim_triangular"],
-            group["memory_save_mode"],
-            span if group["flatten"] else None,
-        )
-
-    def merged(self, shape: Shape) -> Shape:
-        if self.flatten is None:
-            return shape
-        start, end = self.flatten
-        end = min(end + len(shape) if end < 0 else end, len(shape) - 1)
-        if start > end:
-            return shape
-        return (*shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :])
-
-    def factor_shapes(self, shape: Shape) -> list[Shape]:
-        shape = self.merged(shape) or (1,)
-        longest = max(range(len(shape)), key=lambda axis: (shape[axis], axis == self.longest, axis))
-        alone = len(shape) >= 2 and shape.count(shape[longest]) == 1
-        spare_longest = self.mode == "one_diag" or (self.mode == "smart_one_diag" and alone)
-        any_matrix = len(shape) >= self.min_ndim and self.mode != "all_diag"
-        return [
-            (n, n)
-            if any_matrix and 1 < n <= self.max_size and not (spare_longest and axis == longest)
-            else (n,)
-            for axis, n in enumerate(shape)
-        ]
+TINY = 2.0**-126
 
 
-def precondition(m: Tensor, *factors: Tensor) -> Tensor:
-    """``m`` multiplied along each axis by QᵀQ."""
-    return _through(m, factors, _times_gram, lambda x, q: x * q.square()).reshape(m.shape)
+def times(places: Sequence[int], x: Tensor, *factors: Tensor) -> Tensor:
+    """``x`` multiplied along each factor's axis by Q."""
+    return _through(x, places, factors, _times)
+
+
+def solved(places: Sequence[int], x: Tensor, *factors: Tensor) -> Tensor:
+    """The same, by Q⁻ᵀ."""
+    return _through(x, places, factors, times_inverse)
+
+
+def precondition(places: Sequence[int], m: Tensor, *factors: Tensor) -> Tensor:
+    """The same, by QᵀQ."""
+    return _through(m, places, factors, _times_gram)
 
 
 def fit_and_precondition(
-    m: Tensor, target: Tensor, probe: Tensor, rate: Tensor, *factors: Tensor, balance: bool
+    places: Sequence[int], m: Tensor, a: Tensor, b: Tensor, rate: Tensor, *factors: Tensor
 ) -> Tensor:
-    """Move the factors, in place, towards whitening ``target``; then `precondition`.
+    """Move the factors, in place, towards making ``a`` and ``b`` alike; then `precondition`.
 
     Factors whose ``rate`` is 0 stay exactly as they are.
     """
-    rate = rate.reshape(-1, 1, 1)
-    if balance and len(factors) > 1:
-        _balance(factors, rate.view(-1) > 0, m.dtype)
-    a = _through(target, factors, _times, torch.mul)
-    b = _through(probe, factors, _solved, torch.div)
-    for axis, q in enumerate(factors):
-        fit = _fit_triangular if q.ndim == 3 else _fit_diagonal
-        fit(q, _unfolded(a, axis), _unfolded(b, axis), rate)
-    return precondition(m, *factors)
+    for before, q in zip(places, factors, strict=True):
+        n = q.shape[1]
+        _fit(q, _unfolded(a, before, n), _unfolded(b, before, n), rate.reshape(-1, 1, 1))
+    return precondition(places, m, *factors)
+
+
+def balance_fit_and_precondition(
+    places: Sequence[int],
+    m: Tensor,
+    a: Tensor,
+    b: Tensor,
+    rate: Tensor,
+    mean: Tensor,
+    *factors: Tensor,
+) -> Tensor:
+    for q in factors:
+        q.mul_(balancing(rate, mean, q).view(-1, 1, 1))
+    return fit_and_precondition(places, m, a, b, rate, *factors)
+
+
+def peak(like: Tensor, x: Tensor) -> Tensor:
+    """The size of each tensor's largest entry, in the form of the scalar ``like``."""
+    largest = torch.linalg.vector_norm(x.flatten(1), math.inf, dim=1)
+    return largest.to(like.dtype).view(like.shape)
+
+
+def mean_peak(like: Tensor, *factors: Tensor) -> Tensor:
+    """Factors of any kind can all have this `peak`, and keep their product."""
+    logs = torch.stack([peak(like, q).log() for q in factors])
+    return logs.cumsum(0)[-1].div(len(factors)).exp()
+
+
+def balancing(rate: Tensor, mean: Tensor, q: Tensor) -> Tensor:
+    """What gives a factor the `mean_peak`, or 1 where ``rate`` is 0."""
+    return torch.where(rate > 0, mean / peak(rate, q), 1.0)
 
 
 def _through(
     x: Tensor,
+    places: Sequence[int],
     factors: Sequence[Tensor],
-    triangular: Callable[[Tensor, Tensor, bool], Tensor],
-    diagonal: Callable[[Tensor, Tensor], Tensor],
+    function: Callable[[Tensor, Tensor, bool], Tensor],
 ) -> Tensor:
-    """Apply each factor along its axis. The result has the factors' axes."""
-    lengths = [q.shape[1] for q in factors]
-    count = len(x)
-    for axis, q in enumerate(factors):
-        n, before, after = lengths[axis], math.prod(lengths[:axis]), math.prod(lengths[axis + 1 :])
-        if q.ndim == 2:
-            x = diagonal(x.reshape(count, before, n, after), q.to(x.dtype).view(count, 1, n, 1))
-        elif before == 1:
-            x = _in_pieces(triangular, q, x.reshape(count, n, after), True)
-        elif after == 1:
-            x = _in_pieces(triangular, q, x.reshape(count, before, n), False)
+    shape = x.shape
+    for before, q in zip(places, factors, strict=True):
+        count, n = q.shape[:2]
+        if before * n * count == x.numel() and before > 1:
+            x = _in_pieces(function, q, x.reshape(count, before, n), False)
         else:
-            fibres = x.reshape(count, before, n, after).transpose(1, 2).reshape(count, n, -1)
-            x = (
-                _in_pieces(triangular, q, fibres, True)
-                .unflatten(2, (before, after))
-                .transpose(1, 2)
-            )
-    return x.contiguous().view(count, *lengths)
+            x = _in_pieces(function, q, _unfolded(x, before, n), True)
+            x = x.unflatten(2, (before, -1)).transpose(1, 2) if before > 1 else x
+    return x.contiguous().view(shape)
 
 
 def _pieces(q: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -139,34 +123,22 @@ def _times_gram(q: Tensor, x: Tensor, left: bool) -> Tensor:
     return _times(q.mT, _times(q, x, left), left)
 
 
-def _solved(q: Tensor, x: Tensor, left: bool) -> Tensor:
-    """Each fibre multiplied by Q⁻ᵀ."""
-    return solve_triangular(q.mT if left else q, x, upper=not left, left=left)
+def _unfolded(x: Tensor, before: int, length: int) -> Tensor:
+    """Matrices with one axis as their rows."""
+    return x.reshape(len(x), before, length, -1).transpose(1, 2).reshape(len(x), length, -1)
 
 
-def _unfolded(x: Tensor, axis: int) -> Tensor:
-    """Matrices with ``axis`` as their rows."""
-    return x.movedim(axis + 1, 1).reshape(len(x), x.shape[axis + 1], -1)
-
-
-def _fit_diagonal(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:
-    e, f = row_sums(a * a), row_sums(b * b)
-    step = (e - f) / ((e + f).amax(1, keepdim=True) + _TINY) * rate
-    old = q.to(a.dtype)
-    q.copy_(old - step.view(q.shape) * old)
-
-
-def _fit_triangular(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:
+def _fit(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:
     """With E = AAᵀ and F = BBᵀ: Q <- Q - rate * triu(E - F) Q / bound(E + F)."""
     if q.shape[1] <= 2 * a.shape[2]:
         e, f = matmul(a, a.mT), matmul(b, b.mT)
-        steps = (e - f).triu_().div_(_bound(e + f) + _TINY).mul_(rate)
+        steps = (e - f).triu_().div_(_bound(e + f) + TINY).mul_(rate)
         for piece, step in _pieces(q, steps):
             _descend(piece, step)
     else:
         # E + F = WWᵀ has low rank, as on a LoRA's long axis, so it is never formed.
         w = torch.cat([a, b], 2)
-        signed = torch.cat([a, -b], 2).div_(_low_rank_bound(w) + _TINY).mul_(rate)
+        signed = torch.cat([a, -b], 2).div_(_low_rank_bound(w) + TINY).mul_(rate)
         for piece, left, right in _pieces(q, w, signed.mT):
             _descend(piece, matmul(left, right).triu_())
 
@@ -183,25 +155,17 @@ def _longest_row(x: Tensor, squared_norms: Tensor) -> Tensor:
 def _bound(t: Tensor) -> Tensor:
     """A cheap lower bound on the spectral norm of a Gram matrix, by one power iteration."""
     largest = t.amax((1, 2), keepdim=True)
-    h = t / largest.clamp_min(_TINY)
+    h = t / largest.clamp_min(TINY)
     x = matmul(h, _longest_row(h, row_sums(h * h)))
-    return largest * norm(matmul(h, x)) / norm(x).clamp_min(_TINY)
+    return largest * norm(matmul(h, x)) / norm(x).clamp_min(TINY)
 
 
 def _low_rank_bound(w: Tensor) -> Tensor:
     """`_bound` of WWᵀ, from products with W alone."""
     largest = row_sums(w * w).amax(1, keepdim=True)
-    w = w * largest.clamp_min(_TINY).rsqrt()
+    w = w * largest.clamp_min(TINY).rsqrt()
     gram = matmul(w.mT, w)
     wg = matmul(w, gram)
     y = _longest_row(w, row_sums(wg * w))
     x, hx = matmul(wg, y), matmul(wg, matmul(gram, y))
-    return largest * norm(hx) / norm(x).clamp_min(_TINY)
-
-
-def _balance(factors: Sequence[Tensor], chosen: Tensor, dtype: torch.dtype) -> None:
-    """Give the factors the same largest entry, leaving their product as it is."""
-    peaks = [torch.linalg.vector_norm(q.flatten(1), math.inf, dim=1).to(dtype) for q in factors]
-    mean = torch.stack([peak.log() for peak in peaks]).cumsum(0)[-1].div(len(factors)).exp()
-    for q, peak in zip(factors, peaks, strict=True):
-        q.mul_(torch.where(chosen, mean / peak, 1.0).view(-1, *[1] * (q.ndim - 1)))
+    return largest * norm(hx) / norm(x).clamp_min(TINY)

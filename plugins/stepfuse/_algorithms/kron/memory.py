@@ -18,7 +18,7 @@ from stepfuse._optimizer.part import Part
 from stepfuse._optimizer.run import Group
 from stepfuse._state.states import States
 
-from .factors import Layout
+from .layout import Layout
 
 logger = logging.getLogger("stepfuse")
 

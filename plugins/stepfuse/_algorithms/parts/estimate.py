@@ -41,7 +41,7 @@ class Estimate(NamedTuple):
         """gamma, the weight of this step in the statistics."""
         if self.legacy:
             return d.sqrt() * self.d0 if self.speed else d.sqrt()
-        return d * d / float(self.d0**0.5)
+        return d * d / self.d0**0.5
 
     def advance(self, group: Group, a: Scalar, b: Scalar) -> dict[str, Scalar]:
         """The next values of `RUNNING`."""

@@ -11,7 +11,8 @@ import math
 import torch
 from torch import Tensor
 
-from stepfuse._language.stacked import matmul, norm
+from stepfuse._language.matrices import matmul
+from stepfuse._language.stacked import norm
 from stepfuse._language.values import Shape
 
 # A longer side is whitened in equal blocks, which bounds the work and the state per weight.
@@ -42,23 +43,31 @@ def whiten(x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, *, refresh:
 
     With ``refresh``, ``root`` is first recomputed. Both stay as they are where ``mix`` is 0.
     """
-    count, block, tall = len(x), root.shape[-1], is_tall(tuple(x.shape[1:]))
-    matrices = x.reshape(count, x.shape[1], -1)
-    if tall:
-        rows = matrices.unflatten(2, (-1, block)).permute(0, 2, 3, 1).flatten(0, 1)
-    else:
-        rows = matrices.reshape(-1, block, matrices.shape[2])
-    mix = mix.reshape(-1, 1, 1, 1)
-    covariance.lerp_(matmul(rows, rows.mT).div(rows.shape[2]).view(covariance.shape), mix)
+    tall, (count, blocks, block, _) = is_tall(tuple(x.shape[1:])), root.shape
+    if blocks == 1:
+        covariance, root = covariance[:, 0], root[:, 0]
+
+    def lines(stack: Tensor) -> Tensor:
+        """A view with a matrix for each block."""
+        if blocks == 1:
+            return stack if stack.ndim == 3 else stack.view(count, x.shape[1], -1)
+        if tall:
+            return stack.view(count, -1, blocks, block).transpose(1, 2)
+        return stack.view(count, blocks, block, -1)
+
+    given = lines(x)
+    rows, columns = (given.mT, given) if tall else (given, given.mT)
+    mix = mix if mix.ndim in (0, root.ndim) else mix.view(-1, *[1] * (root.ndim - 1))
+    covariance.lerp_(matmul(rows, columns).div_(rows.shape[-1]), mix)
     if refresh:
-        fresh = inverse_root(covariance.flatten(0, 1)).reshape(root.shape)
-        root.copy_(torch.where(mix > 0, fresh, root))
-    blocks = root.flatten(0, 1)
-    if tall:  # written this way round, a lone block needs no copy
-        result = matmul(rows.mT, blocks).unflatten(0, (count, -1)).transpose(1, 2)
-    else:
-        result = matmul(blocks, rows)
-    return result.contiguous().view(x.shape)
+        fresh = inverse_root(covariance.view(-1, block, block)).view(root.shape)
+        torch.where(mix > 0, fresh, root, out=root)
+    factors = (given, root) if tall else (root, given)
+    if blocks == 1:
+        return matmul(*factors).view(x.shape).contiguous()
+    result = torch.empty_like(x)
+    matmul(*factors, out=lines(result))
+    return result
 
 
 def inverse_root(covariance: Tensor) -> Tensor:
@@ -71,12 +80,15 @@ def inverse_root(covariance: Tensor) -> Tensor:
     eye = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
     y = covariance + _DAMPING * eye
     scale = norm(y)
-    y, z = y / scale, eye.expand_as(y).contiguous()
+    y, z = y / scale, None  # z starts as the identity
     # The roots of zy's eigenvalues lie between this and 1. Any below it are amplified less.
     low = math.sqrt(_DAMPING / (2 * size))
-    while low < 0.999:
+    while True:
         stretch = math.sqrt(3 / (1 + low + low * low))
-        step = torch.add(1.5 * stretch * eye, matmul(z, y), alpha=-0.5 * stretch**3)
-        y, z = matmul(y, step), matmul(step, z)
+        product = y if z is None else matmul(z, y)
+        step = torch.add(1.5 * stretch * eye, product, alpha=-0.5 * stretch**3)
+        z = step if z is None else matmul(step, z)
         low = stretch * low * (3 - (stretch * low) ** 2) / 2
-    return z * scale.rsqrt()
+        if low >= 0.999:
+            return z * scale.rsqrt()
+        y = matmul(y, step)

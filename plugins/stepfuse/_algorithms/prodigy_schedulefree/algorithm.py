@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from stepfuse._algorithms.parts import average, distance, estimate, step_size
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
+from stepfuse._language.columns import plain
 from stepfuse._language.scalars import Number, Scalar, scalar, total, where
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.run import Group
@@ -87,12 +89,20 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
         groups, d = self.run.groups, scalar(group["d"])
         averaged = group["split_groups"] and group["split_groups_mean"] and len(groups) > 1
         if averaged and groups[0]["k"] > 1:
-            d = len(groups) / total([1 / scalar(other["d"]) for other in groups])
+            d = self._mean_d()
         warm_up = _rectifier(group["betas"][1], group["k"]) if group["use_bias_correction"] else 1
-        return d * float(group["lr"] * warm_up)
+        return d * plain(group["lr"] * warm_up)
 
-    def close(self, totals: Totals) -> None:
-        groups = self.run.groups
+    def _mean_d(self) -> Scalar:
+        """The harmonic mean over the groups."""
+        known, count = self.run.this_step, len(self.run.groups)
+        if "mean d" not in known:
+            each = scalar(self.cohort(range(count))["d"])
+            known["mean d"] = each.lanes / total([1 / each])
+        return known["mean d"]
+
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        first = self.run.groups[0]
         for group, moved in zip(groups, totals["moved"], strict=True):
             group["effective_lr"] = group["lr"]
             if group["use_schedulefree"]:
@@ -107,10 +117,10 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
             for group, share in zip(groups, totals["a"], strict=True)
         ]
         b = totals["b"]
-        if groups[0]["split_groups"]:
+        if first["split_groups"]:
             results = [_estimate(x[0]).advance(*x) for x in zip(groups, a, b, strict=True)]
         else:
-            shared = _estimate(groups[0]).advance(groups[0], total(a), total(b))
+            shared = _estimate(first).advance(first, total(a), total(b))
             results = [shared] * len(groups)
         for group, result in zip(groups, results, strict=True):
             if _estimate(group).frozen:
@@ -131,7 +141,7 @@ def _estimate(group: Group) -> estimate.Estimate:
     return estimate.Estimate(
         group["d0"],
         group["d_max"],
-        memory=float(group["betas"][1] ** 0.5 if group["beta3"] is None else group["beta3"]),
+        memory=plain(group["betas"][1] ** 0.5 if group["beta3"] is None else group["beta3"]),
         coefficient=group["d_coef"],
         limiter=group["d_limiter"],
         speed=group["use_speed"],

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from stepfuse._devices import chunk_elements
-from stepfuse._drivers.tasks import Task, numbers_of, step_keys
+from stepfuse._drivers.tasks import Batch
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import StateKey
 from stepfuse._language.values import Value
@@ -18,15 +18,15 @@ from .workspace import Workspace
 
 
 def run_batch(
-    program: Program, tasks: list[Task], state: dict[StateKey, Tensor], workspace: Workspace
+    program: Program, batch: Batch, state: dict[StateKey, Tensor], workspace: Workspace
 ) -> dict[str, Tensor]:
-    """Update ``tasks`` and their stacked ``state``; return each tensor's share of each sum."""
+    """Update a batch and its stacked ``state``; return each tensor's share of each sum."""
     trace, dtype = program.trace, program.trace.working_dtype
-    params = [task.slot.param for task in tasks]
+    params = batch.members.params
     device = params[0].device
     shape = trace.true_shape if program.slabs is None else (chunk_elements(device),)
     buffers = len(program.scratch) + bool(program.dithered)
-    scratch = workspace.take(buffers, len(tasks), shape, dtype, device)
+    scratch = workspace.take(buffers, len(params), shape, dtype, device)
     registers = program.registers.copy()
     for register, buffer in zip(program.scratch, scratch, strict=False):
         registers[register] = buffer.tensor
@@ -34,17 +34,15 @@ def run_batch(
     def stored(leaf: Value) -> Stored:
         if leaf.detail is not None:
             return state[leaf.detail]
-        tensors = params if leaf.op is Op.PARAM else [task.grad for task in tasks]
+        tensors = params if leaf.op is Op.PARAM else [*batch.grads]
         return tensors[0].unsqueeze(0) if program.in_place else tensors
 
-    numbers = numbers_of(tasks, trace)
+    numbers = batch.numbers(trace, [name for name, _ in program.numbers])
     for name, register in program.numbers:
         registers[register] = numbers[name]
     for leaf, register, at in program.inputs:
         if leaf.op is Op.SUPPLIED:
-            supply = tasks[0].coefficients.supplies[leaf.detail]
-            stack = supply(params, [task.random_key() for task in tasks])
-            registers[register] = stack.view(-1, *trace.shape).to(dtype)
+            registers[register] = batch.supplied(leaf.detail).view(-1, *trace.shape).to(dtype)
         elif leaf.op is Op.BUFFER:
             registers[register] = stored(leaf)
         else:
@@ -58,8 +56,8 @@ def run_batch(
         program.slabs.run(registers, large, program.scratch, chunk_elements(device))
 
     if program.dithered:
-        results, keys = [registers[at] for at in program.dithered], map(Task.random_key, tasks)
-        storage.dither(results, scratch[-1].tensor, [*keys], step_keys(tasks))
+        results = [registers[at] for at in program.dithered]
+        storage.dither(results, scratch[-1].tensor, batch.random_keys(), batch.step_keys())
     for leaf, register, at in program.outputs:
         if leaf.op is Op.STATE:
             storage.store(stored(leaf), registers[register])
@@ -70,6 +68,7 @@ def run_batch(
         elif program.rate is None:
             storage.add(params, result, [1.0])
         else:
-            storage.add(params, result, [-x.coefficients.on_host[program.rate] for x in tasks])
+            rates = [-x.on_host(program.rate, lane) for _, x, lane in batch.assignments]
+            storage.add(params, result, rates)
     shares = {name: registers[at] for name, at in program.sums.items()}
-    return {name: x if x.ndim else x.expand(len(tasks)) for name, x in shares.items()}
+    return {name: x if x.ndim else x.expand(len(params)) for name, x in shares.items()}

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from stepfuse._devices import chunk_elements, chunks
-from stepfuse._drivers.protocol import Batch
+from stepfuse._devices import chunk_elements, slices
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Task
-from stepfuse._state.blocks import Rows, adjacent, largest_state
+from stepfuse._drivers.tasks import Batch
+from stepfuse._state.blocks import Rows, largest_state
 
 from .batch import run_batch
 from .program import Program
@@ -22,36 +21,37 @@ class EagerDriver:
         self._workspace = Workspace()
 
     def accepts(self, batch: Batch) -> bool:
-        return not batch[0].slot.sharded
+        return not batch.members.sharded
 
     def run(self, batches: list[Batch], sums: Sums) -> None:
         for batch in batches:
-            block, program = batch[0].block, self._program(batch[0])
-            block.provide(program.trace)
+            members, program = batch.members, self._program(batch)
+            members.provide(program.trace)
             # Scattered rows are copied, and state can be much larger than its parameter.
             parts = [batch]
-            if not adjacent(batch):
-                parts = [*chunks(batch, largest_state(program.trace), block.device)]
-            for tasks in parts:
-                rows = Rows(block, tasks, program.trace)
-                shares = run_batch(program, tasks, rows.stacks, self._workspace)
+            if not members.are_adjacent():
+                size, device = largest_state(program.trace), members.block.device
+                parts = [*map(batch.part, slices(len(members), size, device))]
+            for part in parts:
+                rows = Rows(part.members, program.trace.states)
+                shares = run_batch(program, part, rows.stacks, self._workspace)
                 rows.write_back()
-                sums.record([task.slot.index for task in tasks], shares)
+                sums.record(part.members.indices, shares)
 
     def end_step(self) -> None:
         self._workspace.trim()
 
-    def _program(self, task: Task) -> Program:
-        block = task.block
+    def _program(self, batch: Batch) -> Program:
+        block, variant, grad = batch.members.block, batch.variant, batch.grads[0]
         alone = 2 * math.prod(block.shape) > chunk_elements(block.device)
         dense = (
             alone
-            and task.slot.param.is_contiguous()
-            and task.grad.is_contiguous()
-            and task.grad.dtype == block.dtype
+            and batch.members.params[0].is_contiguous()
+            and grad.is_contiguous()
+            and grad.dtype == block.dtype
         )
-        key = (task.variant, block.shape, block.dtype, block.device, dense)
+        key = (variant, block.shape, block.dtype, block.device, dense)
         if key not in self._programs:
-            trace = task.variant.rule.trace(block.shape, block.dtype)
-            self._programs[key] = Program(trace, task.variant, block.device, alone, dense)
+            trace = variant.rule.trace(block.shape, block.dtype)
+            self._programs[key] = Program(trace, variant, block.device, alone, dense)
         return self._programs[key]

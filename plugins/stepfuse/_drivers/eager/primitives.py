@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stepfuse._language import stacked
+from stepfuse._language import matrices, stacked
 from stepfuse._language.operations import Op
 from stepfuse._language.values import Shape, Value
 
@@ -102,8 +102,8 @@ def allocating(value: Value) -> Callable[..., Tensor]:
         Op.NORM: stacked.norm,
         Op.MEAN: lambda x: stacked.total(x).div_(size),
         Op.RMS: lambda x: stacked.norm(x).mul_(size**-0.5),
-        Op.AXIS_MEAN: lambda x: stacked.axis_mean(x, detail),
+        Op.AXIS_MEAN: lambda x: reduce(stacked.axis_mean, detail, x),
         Op.SAMPLE: partial(_sample, shape=value.shape, size=size, stride=detail),
-        Op.CALL: detail,
+        Op.CALL: partial(matrices.in_full_precision, detail),
     }
     return functions[value.op]

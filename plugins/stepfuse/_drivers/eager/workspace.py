@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from stepfuse._devices import chunk_elements
+from stepfuse._drivers.recent import Recent
 from stepfuse._language.values import Shape
 from stepfuse._state.storage import Stack
 
@@ -21,7 +21,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self._arena = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._views: dict[Any, list[Stack]] = {}
+        self._views: Recent[list[Stack]] = Recent()
         self._oversized = False
 
     def take(
@@ -32,22 +32,23 @@ class Workspace:
         if device.type != "cpu":
             return [Stack(x, shape) for x in torch.empty(full, dtype=dtype, device=device).unbind()]
         key = (buffers, count, shape, dtype)
-        if key not in self._views:
-            size = math.prod(full) * dtype.itemsize
-            if size > self._arena.numel():
-                self._drop()
-                self._arena = torch.empty(size, dtype=torch.uint8, device="cpu")
-                self._oversized = math.prod(full[1:]) > chunk_elements(device)
-            memory = self._arena[:size].view(dtype).view(full)
-            self._views[key] = [Stack(x, shape) for x in memory.unbind()]
-        return self._views[key]
+        if (views := self._views.get(key)) is not None:
+            return views
+        size = math.prod(full) * dtype.itemsize
+        if size > self._arena.numel():
+            self._drop()
+            self._arena = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self._oversized = math.prod(full[1:]) > chunk_elements(device)
+        memory = self._arena[:size].view(dtype).view(full)
+        return self._views.keep(key, [Stack(x, shape) for x in memory.unbind()])
 
     def trim(self) -> None:
-        """Keep no more than a few chunks between steps."""
+        """Keep no more than a few chunks between steps, and one step's views of them."""
+        self._views.end_step()
         if self._oversized:
             self._drop()
 
     def _drop(self) -> None:
-        self._views.clear()
+        self._views = Recent()
         self._arena = self._arena.new_empty(0)
         self._oversized = False

@@ -19,19 +19,20 @@ class Builder:
         value = expression(term)
         if value.op is KernelOp.VARIABLE:
             return value
-        if value not in self._variables:
-            self._variables[value] = self._assign(value, self._depth(value))
-        return self._variables[value]
+        if (variable := self._variables.get(value)) is None:
+            variable = self._variables[value] = self._assign(value, self._depth(value))
+        return variable
 
     def accumulator(self, start: Expression) -> Expression:
-        """A variable that lives outside all open loops."""
-        return self._assign(start, 0)
+        """A variable for `Accumulate`, which starts afresh each time that this point is reached."""
+        return self._assign(start, len(self._bodies) - 1)
 
     def do(self, statement: Statement, when: Expression | None = None) -> None:
         self._bodies[-1].append(statement if when is None else If(when, statement))
 
     @contextmanager
-    def loop(self, start: Term, end: Expression) -> Iterator[Expression]:
+    def loop(self, start: Term, end: Term) -> Iterator[Expression]:
+        end = self.let(end)
         counter = self._assign(expression(start), len(self._bodies) - 1)
         self._depths[counter] += 1
         self._bodies.append([])

@@ -3,105 +3,110 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 
 import torch
-from torch import Tensor
 
-from stepfuse._drivers.protocol import Batch
+from stepfuse._devices import slices
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Task
+from stepfuse._drivers.tasks import Batch
 from stepfuse._errors import OptionError
-from stepfuse._language.scalars import Recording
+from stepfuse._state.blocks import largest_state
 
-from . import bookkeeping, trial
-from .launcher import Job, Launcher
-from .plan import Plan, plan_for
+from . import trial
+from .job import Job
+from .launcher import Launcher
+from .plan import Request, Route, route_for
 from .target import Target
 
 logger = logging.getLogger("stepfuse")
 
 
-def auto_obstacle(target: Target, device: torch.device) -> str | None:
-    """Why ``backend="auto"`` leaves ``device`` to torch, if it does."""
-    if device.type != target.device_type:
-        return f"the kernels need a CUDA GPU, and the weights are on {device}"
-    return trial.device_fault(target, device)
-
-
 class KernelDriver:
-    """Kernels that are not ``required`` are tried first, and left to torch if they fail."""
+    """One target that is ``required``, or several that are tried, each on its kind of device."""
 
-    def __init__(self, target: Target, required: bool) -> None:
-        self._target, self._required = target, required
-        self._launcher = Launcher(target)
+    def __init__(self, targets: Sequence[Target], required: bool) -> None:
+        self._targets, self._required = targets, required
+        self._launcher = Launcher()
         self._said: set[str] = set()
-        #: For each kind of task seen so far. None stands for one that is left to torch.
-        self.plans: dict[Hashable, Plan | None] = {}
+        #: For each kind of batch seen so far. None stands for one that is left to torch.
+        self.routes: dict[Hashable, Route | None] = {}
         #: Those on which kernels are in use.
-        self.devices: set[torch.device] = set()
+        self.devices: dict[torch.device, Target] = {}
 
     def accepts(self, batch: Batch) -> bool:
-        if batch[0].slot.sharded:
-            self._say("sharded tensors have no kernels", logging.INFO)
+        if batch.members.sharded:
+            self._say("kernels", "sharded tensors have none", logging.INFO)
             return False
-        return self._plan(batch[0]) is not None
+        return self._route(batch) is not None
 
     def run(self, batches: list[Batch], sums: Sums) -> None:
-        jobs = []
-        for batch in batches:
-            plan, block = self._plan(batch[0]), batch[0].block
-            assert plan is not None
-            block.provide(plan.trace)
-            jobs.append(Job(plan, block, batch))
-        self._launcher.run(jobs, sums)
+        self._launcher.run([job for batch in batches for job in self._jobs(batch)], sums)
 
     def end_step(self) -> None:
         self._launcher.end_step()
-
-    def evaluate(self, recording: Recording, device: torch.device) -> Tensor:
-        return bookkeeping.evaluate(self._target, recording, device)
 
     def check(self, device: torch.device, may_move: bool = False) -> None:
         """Raise if kernels are required on ``device``, and cannot run there.
 
         ``may_move``: hosts build the optimizer before they move the weights to the GPU.
         """
-        reason = self._target.obstacle(device) if self._required else None
-        if reason and may_move and torch.cuda.is_available():
-            reason = self._target.obstacle(torch.device("cuda"))
+        target = self._targets[0]
+        reason = target.obstacle(device) if self._required else None
+        if reason and may_move and target.device_type == "cuda" and torch.cuda.is_available():
+            reason = target.obstacle(torch.device("cuda"))
         if reason:
-            name = self._target.name
             raise OptionError(
-                f"backend={name!r} cannot run: {reason}. With backend='auto', torch takes over "
-                f"wherever {name.title()} cannot."
+                f"backend={target.name!r} cannot run: {reason}. With backend='auto', torch takes "
+                f"over wherever {target.title} cannot."
             )
 
-    def _plan(self, task: Task) -> Plan | None:
-        block = task.block
-        key = (task.variant, block.shape, block.dtype, task.grad.dtype, block.device)
-        if key not in self.plans:
-            self.plans[key] = self._choose(task, block.device)
-        return self.plans[key]
+    def _jobs(self, batch: Batch) -> Iterator[Job]:
+        route, members = self._route(batch), batch.members
+        assert route is not None
+        members.provide(route.trace)
+        if len(route.plans) == 1 or members.are_adjacent():
+            yield Job(route, batch)
+        else:  # a call gets a copy of scattered rows, which can be far larger than the weights
+            for some in slices(len(members), largest_state(route.trace), members.block.device):
+                yield Job(route, batch.part(some))
 
-    def _choose(self, task: Task, device: torch.device) -> Plan | None:
+    def _route(self, batch: Batch) -> Route | None:
+        block = batch.members.block
+        key = (batch.variant, block.shape, block.dtype, batch.grads[0].dtype, block.device)
+        if key not in self.routes:
+            self.routes[key] = self._choose(batch, block.device)
+        return self.routes[key]
+
+    def _choose(self, batch: Batch, device: torch.device) -> Route | None:
         self.check(device)
-        if not self._required and (reason := auto_obstacle(self._target, device)):
-            expected = device.type == self._target.device_type
-            self._say(reason, logging.WARNING if expected else logging.INFO)
+        target = self._targets[0] if self._required else self._working_target(device)
+        if target is None:
             return None
-        plan = plan_for(self._target, task, task.block.shape)
-        if plan is None:
-            self._say("matrix products and float64 have no kernels", logging.INFO)
-        elif not self._required and (reason := trial.plan_fault(self._target, plan, task)):
-            self._say(reason, logging.WARNING)
+        block, variant = batch.members.block, batch.variant
+        dtypes = (block.dtype, batch.grads[0].dtype)
+        request = Request(target, variant.rule, block.shape, *dtypes, variant.stochastic_rounding)
+        if (route := route_for(request)) is None:
+            self._say(target.title, "float64 has no kernels", logging.INFO)
+        elif not self._required and (reason := trial.route_fault(request, device)):
+            self._say(target.title, reason, logging.WARNING)
             return None
         else:
-            self.devices.add(device)
-        return plan
+            self.devices[device] = target
+        return route
 
-    def _say(self, reason: str, level: int) -> None:
+    def _working_target(self, device: torch.device) -> Target | None:
+        target = next((x for x in self._targets if x.device_type == device.type), None)
+        if target is None:
+            self._say("kernels", f"there are none for {device}", logging.INFO)
+        elif reason := trial.device_fault(target, device):
+            # Kernels for a CPU are an extra that few install.
+            quiet = device.type == "cpu" and target.obstacle(device)
+            self._say(target.title, reason, logging.INFO if quiet else logging.WARNING)
+            return None
+        return target
+
+    def _say(self, title: str, reason: str, level: int) -> None:
         if reason not in self._said:
             self._said.add(reason)
-            name = self._target.name.title()
-            logger.log(level, "stepfuse uses torch instead of %s: %s.", name, reason)
+            logger.log(level, "stepfuse uses torch instead of %s: %s.", title, reason)

@@ -1,14 +1,17 @@
 """Kernels as data, in no target's language. The lowering writes these, and printers read them.
 
-An expression is a number, an address, or a tile of either, and operands broadcast. A rule's own
-`Op` acts on float32, and a `ScalarOp` on float64.
+An expression is a number, an address, or a tile of either, and operands broadcast. A constant takes
+the type of what it meets. A rule's own `Op` acts on float32, and a `ScalarOp` on float64.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
+
+import torch
 
 from stepfuse._language.operations import Op
 from stepfuse._language.scalars import ScalarOp
@@ -36,22 +39,24 @@ class KernelOp(Enum):
     LESS = auto()
     GREATER = auto()
     AND = auto()
+    XOR = auto()
+    SHIFT_LEFT = auto()
+    SHIFT_RIGHT = auto()  # what comes in at the top is sure to be 0 only for uint32
     LEAST = auto()  # (two integers)
     SELECT = auto()  # (condition, then, otherwise)
     ALONG = auto()  # (a vector) an axis and a rank: the vector laid along that axis of a tile
     SUM = auto()  # (a tile) all its elements
     AXIS_SUM = auto()  # (a tile) the axis, which is kept
     CAST = auto()  # (a number) the dtype
-    BITS = auto()  # (a float64) its bits, as an integer
+    BITS = auto()  # (a number) a dtype of the same size, which the bits are read as
     MULTIPLE_OF = auto()  # (an integer or address) a divisor that the compiler may rely on
 
     POINTER = auto()  # (an integer) the dtype of what lies at that address
     LOAD = auto()  # (address)
     MASKED_LOAD = auto()  # (address, mask)
-    DECODE = auto()  # (a stored value) its dtype: the value as float32
-    ENCODE = auto()  # (float32) the dtype: the nearest stored value
-    NOISE = auto()  # (offset, key) 16 random bits
-    DITHER = auto()  # (float32, noise) a stored bfloat16, rounded stochastically
+
+    # Expressions are looked up all the time, and Enum's own hash runs in Python.
+    __hash__ = object.__hash__
 
 
 @dataclass(frozen=True)
@@ -59,12 +64,25 @@ class Expression:
     op: KernelOp | Op | ScalarOp
     args: tuple[Expression, ...] = ()
     detail: Any = None
+    _hash: int = field(init=False, repr=False)  # kept, or each look-up would walk the tree
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __post_init__(self) -> None:
+        vars(self)["_hash"] = hash((self.op, self.args, self.detail))
 
     def __add__(self, other: Term) -> Expression:
         return apply(KernelOp.ADD, self, other)
 
     def __sub__(self, other: Term) -> Expression:
         return apply(KernelOp.SUB, self, other)
+
+    def __rsub__(self, other: Term) -> Expression:
+        return apply(KernelOp.SUB, other, self)
+
+    def __truediv__(self, other: Term) -> Expression:
+        return apply(KernelOp.DIV, self, other)
 
     def __mul__(self, other: Term) -> Expression:
         return apply(KernelOp.MUL, self, other)
@@ -87,6 +105,21 @@ class Expression:
     def __and__(self, other: Term) -> Expression:
         return apply(KernelOp.AND, self, other)
 
+    def __xor__(self, other: Term) -> Expression:
+        return apply(KernelOp.XOR, self, other)
+
+    def __lshift__(self, other: Term) -> Expression:
+        return apply(KernelOp.SHIFT_LEFT, self, other)
+
+    def __rshift__(self, other: Term) -> Expression:
+        return apply(KernelOp.SHIFT_RIGHT, self, other)
+
+    def to(self, dtype: torch.dtype) -> Expression:
+        return apply(KernelOp.CAST, self, detail=dtype)
+
+    def view(self, dtype: torch.dtype) -> Expression:
+        return apply(KernelOp.BITS, self, detail=dtype)
+
 
 def expression(term: Term) -> Expression:
     if isinstance(term, Expression):
@@ -100,6 +133,20 @@ def apply(op: KernelOp | Op | ScalarOp, *args: Term, detail: Any = None) -> Expr
 
 def argument(name: str) -> Expression:
     return apply(KernelOp.ARGUMENT, detail=name)
+
+
+def select(condition: Expression, then: Term, otherwise: Term) -> Expression:
+    return apply(KernelOp.SELECT, condition, then, otherwise)
+
+
+def least(a: Term, b: Term) -> Expression:
+    return apply(KernelOp.LEAST, a, b)
+
+
+def lanes_along(axis: int, blocks: Sequence[int]) -> Expression:
+    """0, 1, 2... along one axis of a tile of shape ``blocks``."""
+    vector = apply(KernelOp.LANES, detail=blocks[axis])
+    return apply(KernelOp.ALONG, vector, detail=(axis, len(blocks)))
 
 
 def load(address: Expression, mask: Expression | None = None) -> Expression:
@@ -128,18 +175,6 @@ class Barrier(NamedTuple):
     """No thread of the program goes on until all have come this far."""
 
 
-class AddParts(NamedTuple):
-    """Replace the first row of a ``parts`` by ``size`` matrix with the sum of its rows.
-
-    It is read in tiles of shape ``tile``, which fixes the order of the sum.
-    """
-
-    address: Expression
-    parts: Expression
-    size: Expression
-    tile: tuple[int, int]
-
-
 class If(NamedTuple):
     condition: Expression
     then: Statement
@@ -153,7 +188,7 @@ class Loop(NamedTuple):
     body: tuple[Statement, ...]
 
 
-Statement: TypeAlias = Assign | Accumulate | Write | Barrier | AddParts | If | Loop
+Statement: TypeAlias = Assign | Accumulate | Write | Barrier | If | Loop
 
 
 class Sweep(NamedTuple):
@@ -165,9 +200,9 @@ class Sweep(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """Each of ``arguments`` is the address of a tensor."""
+    """Each of ``arguments`` names the address of a tensor of that dtype."""
 
     name: str
-    arguments: tuple[str, ...]
+    arguments: tuple[tuple[str, torch.dtype], ...]
     body: tuple[Statement, ...]
     sweep: Sweep | None = None

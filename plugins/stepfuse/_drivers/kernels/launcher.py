@@ -2,166 +2,145 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import accumulate
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
-from stepfuse._devices import chunk_elements, send
+from stepfuse._devices import chunk_elements
+from stepfuse._drivers.recent import Recent
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Coefficients, Task, step_keys
+from stepfuse._drivers.tasks import Assignment, Coefficients
 from stepfuse._language import scalars
-from stepfuse._state.blocks import Block
-from stepfuse._torch import copy_each
+from stepfuse._language.operations import Op
 
 from . import bookkeeping
+from .job import Job
 from .plan import Plan
-from .table import FRESH
+from .table import FRESH, columns
 from .target import Target
 
-
-class Job(NamedTuple):
-    """Tasks of one variant, in one block."""
-
-    plan: Plan
-    block: Block
-    tasks: list[Task]
+#: Jobs whose plans have the same executables.
+_Alike: TypeAlias = list[tuple[Plan, Job]]
 
 
-class _Operands(NamedTuple):
-    """A job with the weights and gradients to run it on, and their addresses."""
+class _Table:
+    """The table of one launch, with what stays the same from step to step filled in."""
 
-    job: Job
-    params: list[Tensor]
-    grads: list[Tensor]
-    param_addresses: list[int]
-    grad_addresses: list[int]
+    def __init__(self, alike: _Alike) -> None:
+        first, job = alike[0]
+        loads = [plan.load for plan, job in alike for _ in job.members.rows]
+        self.launch = first.target.prepare(first.executables, loads, job.device)
+        self._width, self._words = len(columns(first.schedule)), array("q")
+        regions = accumulate((load.regions for load in loads), initial=0)
+        places = zip(regions, self.launch.scratch_starts, strict=False)
+        for plan, job in alike:
+            members, tiling = job.members, plan.tiling
+            absent = [0] * len(members)
+            states = [
+                absent if key in job.temporaries else members.addresses(key)
+                for key in plan.trace.states
+            ]
+            for index, *addresses in zip(members.indices, *states, strict=True):
+                region, scratch = next(places)
+                self._words.extend([*[0] * len(FRESH), index, region, tiling.span, *tiling.lengths])
+                self._words.extend(
+                    [scratch + offset for offset in plan.scratch_offsets] + addresses
+                )
+        self.tensor = torch.frombuffer(self._words, dtype=torch.int64)
 
-    @classmethod
-    def of(cls, job: Job, copied: bool = False) -> _Operands:
-        params, grads = [task.slot.param for task in job.tasks], [task.grad for task in job.tasks]
-        if copied:
-            params, grads = _dense_copies(params), _dense_copies(grads)
-        return cls(
-            job, params, grads, [*map(Tensor.data_ptr, params)], [*map(Tensor.data_ptr, grads)]
-        )
-
-    def fit(self) -> bool:
-        """Whether the kernels can use the tensors where they lie."""
-        addresses = self.param_addresses + self.grad_addresses
-        aligned = not self.job.plan.tiling.vectorised or math.gcd(*addresses) % 16 == 0
-        return aligned and all(map(Tensor.is_contiguous, self.params + self.grads))
-
-
-class _Layout:
-    """What stays the same for a launch from step to step."""
-
-    def __init__(self, jobs: list[Job]) -> None:
-        rows, counts = [], []
-        self.regions = self.scratch = 0
-        for plan, block, tasks in jobs:
-            stacks = [block.stacks[key] for key in plan.trace.states]
-            places = [(stack.data_ptr(), stack.nbytes // len(block)) for stack in stacks]
-            for task in tasks:
-                row = [0] * len(FRESH) + [task.slot.index, self.regions, *plan.tiling.lengths]
-                row += [self.scratch + offset for offset in plan.total_offsets]
-                rows.append(row + [start + task.slot.row * size for start, size in places])
-                counts.append(plan.regions)
-                self.regions += plan.regions
-                self.scratch += plan.scratch
-        self.table = torch.tensor(rows, dtype=torch.int64, device="cpu")
-        owners = torch.repeat_interleave(torch.tensor(counts, device="cpu"))
-        self.owners = send(owners, jobs[0].block.device)  # the row of each region
+    def fill(self, column: int, first_row: int, numbers: Iterable[int]) -> None:
+        words, start = array("q", numbers), first_row * self._width + column % self._width
+        self._words[start : start + len(words) * self._width : self._width] = words
 
 
 class Launcher:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._layouts: dict[Hashable, _Layout] = {}
-        self._last_layouts: dict[Hashable, _Layout] = {}
-        self._numbers: dict[torch.device, dict[Coefficients, Tensor]] = defaultdict(dict)
+    def __init__(self) -> None:
+        self._tables: Recent[_Table] = Recent()
+        self._numbers: dict[tuple[Coefficients, torch.device], Tensor] = {}
 
     def run(self, jobs: Iterable[Job], sums: Sums) -> None:
-        launches: dict[Hashable, list[_Operands]] = defaultdict(list)
-        misfits: dict[Hashable, list[Job]] = defaultdict(list)
-        for job in jobs:
-            key, operands = (job.plan.executables, job.block.device), _Operands.of(job)
-            if operands.fit():
-                launches[key].append(operands)
-            else:  # kernels of their own would sum in another order, and so give other bits
-                misfits[key].append(job)
-        for alike in launches.values():
-            self._launch(alike, sums)
-            for operands in alike:
-                # Autograd must still notice a weight that changed after it was saved for backward.
-                torch.autograd.graph.increment_version(operands.params)
-        for waiting in misfits.values():
-            while waiting:
-                self._launch_on_copies(waiting, sums)
+        for wave in _waves(jobs):
+            for job in wave:
+                job.begin()
+            for level in range(max(len(job.route.plans) for job in wave)):
+                due = [(job.route.plans[level], job) for job in wave if job.route.plans[level:]]
+                launches: dict[Hashable, _Alike] = defaultdict(list)
+                for plan, job in due:
+                    job.provide(plan.segment)
+                    launches[plan.executables, job.device].append((plan, job))
+                for alike in launches.values():
+                    self._launch(alike, sums)
+                for plan, job in due:
+                    job.make_calls(plan.segment)
+            for job in wave:
+                job.finish()
 
     def end_step(self) -> None:
-        self._last_layouts, self._layouts = self._layouts, {}
+        self._tables.end_step()
         self._numbers.clear()
 
-    def _launch_on_copies(self, waiting: list[Job], sums: Sums) -> None:
-        """Take about a chunk of elements from ``waiting``."""
-        some, room = [], chunk_elements(waiting[0].block.device)
-        while waiting and room > 0:
-            some.append(_Operands.of(waiting.pop(), copied=True))
-            room -= sum(map(Tensor.numel, some[-1].params))
-        self._launch(some, sums)
-        for operands in some:
-            copy_each([task.slot.param for task in operands.job.tasks], operands.params)
-
-    def _launch(self, alike: list[_Operands], sums: Sums) -> None:
-        jobs = [operands.job for operands in alike]
-        plan, device, layout = jobs[0].plan, jobs[0].block.device, self._layout(jobs)
-        tasks = [task for job in jobs for task in job.tasks]
-        coefficients = [task.coefficients for task in tasks]
-        addresses = {each: self._placed(each, device).data_ptr() for each in set(coefficients)}
-        fresh = array("q")
-        for column in ("param_addresses", "grad_addresses"):
-            for operands in alike:
-                fresh.fromlist(getattr(operands, column))
-        fresh.fromlist([*map(addresses.__getitem__, coefficients)])
-        fresh.fromlist(
-            [key >> 32 for key in step_keys(tasks)] if plan.dithers else [0] * len(tasks)
-        )
-        layout.table[:, : len(FRESH)] = (
-            torch.frombuffer(fresh, dtype=torch.int64).view(len(FRESH), -1).T
-        )
-        table = send(layout.table, device)
-        scratch = torch.empty(max(layout.scratch, 1), dtype=torch.float32, device=device)
-        arguments = (table, layout.owners, scratch, sums.ledger(device))
-        for stage, executable in zip(plan.stages, plan.executables, strict=True):
-            executable.launch(layout.regions if stage.kernel.sweep else len(tasks), *arguments)
-
-    def _layout(self, jobs: list[Job]) -> _Layout:
+    def _launch(self, alike: _Alike, sums: Sums) -> None:
         key = tuple(
-            (
-                plan,
-                *(block.stacks[name].data_ptr() for name in plan.trace.states),
-                *[task.slot.row for task in tasks],
-                *[task.slot.index for task in tasks],
-            )
-            for plan, block, tasks in jobs
+            (plan, job.members.token, *(rows[0] for rows in job.members.block.addresses.values()))
+            for plan, job in alike
         )
-        layout = self._layouts[key] = self._last_layouts.get(key) or _Layout(jobs)
-        return layout
+        table, row = self._tables.get(key) or self._tables.keep(key, _Table(alike)), 0
+        for plan, job in alike:
+            count, states = len(job.members), plan.trace.states
+            table.fill(FRESH.index(Op.PARAM), row, job.addresses[:count])
+            table.fill(FRESH.index(Op.GRAD), row, job.addresses[count:])
+            table.fill(FRESH.index("numbers"), row, self._number_addresses(plan.target, job))
+            if plan.dithers:
+                table.fill(FRESH.index("key"), row, [key >> 32 for key in job.batch.step_keys()])
+            for column, name in enumerate(states if job.temporaries else (), -len(states)):
+                if (stack := job.temporaries.get(name)) is not None:
+                    start = stack.data_ptr()
+                    table.fill(
+                        column, row, range(start, start + stack.nbytes, stack.nbytes // count)
+                    )
+            row += count
+        table.launch.run(table.tensor, sums.ledger(job.device))
 
-    def _placed(self, coefficients: Coefficients, device: torch.device) -> Tensor:
-        placed = self._numbers[device]
-        if coefficients not in placed:
-            recording = scalars.record([*map(scalars.scalar, coefficients.numbers.values())])
-            placed[coefficients] = bookkeeping.evaluate(self._target, recording, device)
-        return placed[coefficients]
+    def _number_addresses(self, target: Target, job: Job) -> list[int]:
+        rows: dict[Coefficients, tuple[int, int]] = {}
+
+        def address(assignment: Assignment) -> int:
+            _, coefficients, lane = assignment
+            if coefficients not in rows:
+                numbers = self._placed(target, coefficients, job.device)
+                rows[coefficients] = (numbers.data_ptr(), numbers.stride(0) * numbers.itemsize)
+            start, size = rows[coefficients]
+            return start + lane * size
+
+        assignments = job.batch.assignments
+        if job.batch.is_uniform():
+            return [address(assignments[0])] * len(assignments)
+        return [*map(address, assignments)]
+
+    def _placed(self, target: Target, coefficients: Coefficients, device: torch.device) -> Tensor:
+        if (coefficients, device) not in self._numbers:
+            formulas = coefficients.formulas or [scalars.scalar(0.0)]
+            numbers = scalars.evaluate(formulas, device, bookkeeping.evaluator(target))
+            self._numbers[coefficients, device] = numbers
+        return self._numbers[coefficients, device]
 
 
-def _dense_copies(tensors: list[Tensor]) -> list[Tensor]:
-    copies = [torch.empty_like(x, memory_format=torch.contiguous_format) for x in tensors]
-    copy_each(copies, tensors)
-    return copies
+def _waves(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """Jobs that run together. Those with copies or temporaries have a chunk of elements at most."""
+    wave: list[Job] = []
+    plain, elements = [], 0
+    for job in jobs:
+        if not job.needs_memory:
+            plain.append(job)
+            continue
+        if wave and elements + job.elements > chunk_elements(job.device):
+            yield wave
+            wave, elements = [], 0
+        wave.append(job)
+        elements += job.elements
+    yield from filter(None, (wave, plain))

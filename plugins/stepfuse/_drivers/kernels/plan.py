@@ -2,45 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from copy import copy
+from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
 from stepfuse._drivers import sums
-from stepfuse._drivers.tasks import Task
-from stepfuse._language.domains import needs_whole_tensors
+from stepfuse._language.rule import Rule
+from stepfuse._language.trace import Trace
 from stepfuse._language.values import Shape
 from stepfuse._state.storage import encoding_of
 
 from .schedule import Schedule
+from .segments import Segment, cut_at_calls
 from .stages import lower
 from .table import Setting
-from .target import Target
+from .target import Executable, Load, Target
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+_built: dict[Hashable, tuple[Executable, ...]] = {}
+
+
+class Request(NamedTuple):
+    """All that kernels depend on."""
+
+    target: Target
+    rule: Rule
+    shape: Shape
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    stochastic_rounding: bool
 
 
 class Plan:
-    def __init__(self, target: Target, schedule: Schedule, setting: Setting) -> None:
-        trace, tiling = schedule.trace, schedule.tiling
-        self.trace, self.schedule, self.tiling = trace, schedule, tiling
-        self.stages = lower(schedule, setting)
+    """The kernels of one segment."""
+
+    def __init__(self, target: Target, segment: Segment, setting: Setting) -> None:
+        trace, schedule = segment.trace, Schedule(segment.trace, target.geometry)
+        self.target, self.segment, self.trace = target, segment, trace
+        self.schedule, self.tiling = schedule, schedule.tiling
+        self.setting, form = setting, (target, setting, schedule.form())
+        if form not in _built:
+            _built[form] = tuple(target.build(stage.kernel) for stage in lower(schedule, setting))
         #: One for each stage. Plans with the same ones share their launches.
-        self.executables = tuple(target.build(stage.kernel) for stage in self.stages)
+        self.executables = _built[form]
         encodings = (encoding_of(trace, x.old, setting.stochastic_rounding) for x in trace.stores)
         self.dithers = any(encoding.dithered for encoding in encodings)
-        self.regions = tiling.regions(tiling.tiled)
-        sizes = [schedule.parts(x) * tiling.size(schedule.domains[x]) for x in schedule.totals]
-        *self.total_offsets, self.scratch = accumulate(sizes, initial=0)
+        size, line = self.tiling.size, target.geometry.vector
+        sizes = (schedule.parts(x) * size(schedule.domains[x]) for x in schedule.scratched)
+        *self.scratch_offsets, scratch = accumulate((n + -n % line for n in sizes), initial=0)
+        self.load = Load(trace.param.size, self.tiling.regions(self.tiling.cut), scratch)
+
+    def alone(self) -> Plan:
+        """The same kernels without their calls, and with their temporaries as ordinary state."""
+        plan = copy(self)
+        plan.segment = Segment(self.trace)
+        return plan
 
 
-def plan_for(target: Target, task: Task, shape: Shape) -> Plan | None:
-    """The plan for a task like this one on ``shape``, unless its rule is left to torch."""
-    rule = task.variant.rule
-    trace = rule.trace(shape, task.slot.param.dtype)
-    dtypes = {trace.dtype, task.grad.dtype, *(spec.dtype for spec in trace.states.values())}
-    if needs_whole_tensors(trace) or not dtypes <= _DTYPES:
+class Route(NamedTuple):
+    """A whole rule, and a plan for each of its segments."""
+
+    trace: Trace
+    plans: tuple[Plan, ...]
+
+
+@lru_cache(2048)
+def route_for(request: Request) -> Route | None:
+    """None stands for a rule that is left to torch."""
+    target, rule, shape, dtype, grad_dtype, stochastic_rounding = request
+    trace = rule.trace(shape, dtype)
+    if not {dtype, grad_dtype, *(spec.dtype for spec in trace.states.values())} <= _DTYPES:
         return None
-    stochastic = task.variant.stochastic_rounding
-    setting = Setting(task.grad.dtype, stochastic, rule.numbers, sums.columns(rule.sums))
-    return Plan(target, Schedule(trace), setting)
+    setting = Setting(grad_dtype, stochastic_rounding, rule.numbers, sums.columns(rule.sums))
+    return Route(trace, tuple(Plan(target, part, setting) for part in cut_at_calls(trace)))

@@ -16,13 +16,18 @@ from stepfuse._language.values import Value
 from stepfuse._state.storage import Encoding, encoding_of
 
 from .builder import Builder
-from .ir import Expression, KernelOp, apply, argument, load
+from .functions import memory_dtype
+from .ir import Expression, KernelOp, apply, argument, expression, load
 from .schedule import Schedule
-from .tiling import VECTOR
 
 #: Of every kernel that updates tensors: this table, the row of each region, memory for the
 #: totals, and the ledger of the groups' sums.
-ARGUMENTS = ("table", "owners", "scratch", "ledger")
+ARGUMENTS = (
+    ("table", torch.int64),
+    ("owners", torch.int64),
+    ("scratch", torch.float32),
+    ("ledger", torch.float64),
+)
 # Filled in on every step: three addresses, and the key of the rounding noise.
 FRESH = (Op.PARAM, Op.GRAD, "numbers", "key")
 
@@ -37,11 +42,11 @@ class Setting(NamedTuple):
 
 
 def columns(schedule: Schedule) -> list[Hashable]:
-    """After `FRESH`: the tensor's index and first region, its lengths, where its totals lie in
+    """After `FRESH`: the tensor's index, first region, span and lengths, where its values lie in
     the scratch memory, and the addresses of its state."""
     lengths = [("length", axis) for axis in range(len(schedule.tiling.lengths))]
     states = [(Op.STATE, key) for key in schedule.trace.states]
-    return [*FRESH, "index", "first", *lengths, *schedule.totals, *states]
+    return [*FRESH, "index", "first", "span", *lengths, *schedule.scratched, *states]
 
 
 def column_of(leaf: Value) -> Hashable:
@@ -51,7 +56,8 @@ def column_of(leaf: Value) -> Hashable:
 class Entry:
     """A kernel's view of its tensor's row. It notes what memory the kernel touches."""
 
-    def __init__(self, schedule: Schedule, setting: Setting, row: Expression) -> None:
+    def __init__(self, schedule: Schedule, setting: Setting, row: Expression, sweeps: bool) -> None:
+        self.sweeps, self.fold = sweeps, schedule.tiling.fold if sweeps else 1
         self.schedule, self.setting, self.code = schedule, setting, Builder()
         self._columns = columns(schedule)
         self._address = self.code.let(argument("table") + row * len(self._columns))
@@ -63,9 +69,20 @@ class Entry:
 
     def length(self, axis: int) -> Expression:
         tiling, length = self.schedule.tiling, self._load(("length", axis))
-        if tiling.vectorised and axis == len(tiling.lengths) - 1:
-            length = apply(KernelOp.MULTIPLE_OF, length, detail=VECTOR)
+        if axis == len(tiling.lengths) - 1:
+            if tiling.fold > 1:
+                return expression(tiling.lengths[axis])
+            if tiling.vectorised:
+                length = apply(KernelOp.MULTIPLE_OF, length, detail=tiling.geometry.vector)
         return self.code.let(length)
+
+    def extent(self, axis: int) -> Expression:
+        """An axis's length as this kernel sees it, which may be folded."""
+        if self.fold == 1 or axis == 0:
+            return self.length(axis)
+        if axis == 1:
+            return self.code.let(self.length(1) // self.fold)
+        return expression(self.schedule.tiling.lengths[2] * self.fold)
 
     def size(self, domain: Domain) -> Expression:
         lengths = [*map(self.length, sorted(domain.axes))]
@@ -73,9 +90,12 @@ class Entry:
         return whole if domain.stride == 1 else self.ceiling(whole, domain.stride)
 
     def regions(self, axis: int) -> Expression:
-        return self.ceiling(self.length(axis), self.schedule.tiling.reach(axis))
+        """How many there are along an axis that is cut."""
+        tiling = self.schedule.tiling
+        tiles = self.ceiling(self.length(axis), tiling.blocks[axis] * tiling.fold ** (axis == 1))
+        return self.ceiling(tiles, self.field("span")) if axis == 0 else tiles
 
-    def ceiling(self, count: Expression, divisor: int) -> Expression:
+    def ceiling(self, count: Expression, divisor: Expression | int) -> Expression:
         return self.code.let((count + (divisor - 1)) // divisor)
 
     def encoding(self, leaf: Value) -> Encoding:
@@ -86,10 +106,11 @@ class Entry:
     def pointer(self, leaf: Value, writes: bool) -> Expression:
         tiling, column = self.schedule.tiling, column_of(leaf)
         self.touched[column, writes] = leaf
-        pointer = apply(KernelOp.POINTER, self._load(column), detail=self.encoding(leaf).dtype)
+        dtype = memory_dtype(self.encoding(leaf).dtype)
+        pointer = apply(KernelOp.POINTER, self._load(column), detail=dtype)
         whole = self.schedule.domains[leaf] == Domain(frozenset(range(len(tiling.lengths))))
         if whole and tiling.vectorised:
-            pointer = apply(KernelOp.MULTIPLE_OF, pointer, detail=16)
+            pointer = apply(KernelOp.MULTIPLE_OF, pointer, detail=tiling.geometry.alignment)
         return self.code.let(pointer)
 
     def scratch(self, total: Value, writes: bool) -> Expression:
@@ -101,7 +122,7 @@ class Entry:
             return self.code.let(1.0)
         numbers = apply(KernelOp.POINTER, self._load("numbers"), detail=torch.float64)
         number = load(self.code.let(numbers) + self.setting.numbers.index(name))
-        return self.code.let(apply(KernelOp.CAST, number, detail=torch.float32))
+        return self.code.let(number.to(torch.float32))
 
     def _load(self, column: Hashable) -> Expression:
         return load(self._address + self._columns.index(column))

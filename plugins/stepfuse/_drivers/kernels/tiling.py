@@ -3,50 +3,79 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import NamedTuple, Protocol
 
 from stepfuse._language.domains import Domain, domains, long_axes
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
 
-TILE = 2048  # elements
-SPAN = 16  # tiles in a region, along the first axis
-VECTOR = 8  # bfloat16 elements in a 128-bit load
-_LAST_BLOCK, _MIDDLE_BLOCK = 128, 32
+_LONGEST_PERIOD = 15
+
+
+class Geometry(Protocol):
+    """The shape of work that suits a kind of processor."""
+
+    #: Elements in a tile.
+    tile: int
+    #: Rows of a multiple of this many elements can be loaded in whole vectors.
+    vector: int
+    #: The bytes that such rows must then start at a multiple of.
+    alignment: int
+    #: Whether a tile is a single vector. Masks then cost time, so only a row's tail has one;
+    #: samples need their own loop; and what depends on the row or column alone is worth keeping.
+    narrow: bool
+
+    def tiling(self, lengths: tuple[int, ...], fold: int) -> Tiling: ...
 
 
 class Tiling(NamedTuple):
     """A tensor's axes, with neighbours merged wherever the rule treats them alike.
 
-    A tile has ``blocks[axis]`` elements along each. It holds the whole of an axis that is not
-    in ``tiled``, so a reduction along that one needs no other program.
+    A tile has ``blocks[axis]`` elements along each. It holds the whole of an axis that is not in
+    ``tiled``, so a reduction along that one needs no other tile. A region has ``span`` tiles along
+    the first axis, one along any other that is ``cut``, and all along the rest. Its program has a
+    loop for each axis in ``looped``, the outermost first.
+
+    A convolution's last axis, of 9 say, fills no vector. So a sweep *folds* it: it sees
+    (rows, n, 9) as (rows, n / ``fold``, 9 * ``fold``).
     """
 
+    geometry: Geometry
     lengths: tuple[int, ...]
+    fold: int
     blocks: tuple[int, ...]
     tiled: frozenset[int]
+    cut: frozenset[int]
+    looped: tuple[int, ...]
+    span: int
 
     @property
     def vectorised(self) -> bool:
-        return self.lengths[-1] % VECTOR == 0
-
-    def reach(self, axis: int) -> int:
-        """A region's length along an axis."""
-        return self.blocks[axis] * (SPAN if axis == 0 else 1)
+        return self.lengths[-1] * self.fold % self.geometry.vector == 0
 
     def regions(self, axes: Iterable[int]) -> int:
-        return math.prod(-(-self.lengths[axis] // self.reach(axis)) for axis in axes)
+        extents = folded(self.lengths, self.fold)
+        reach = (self.blocks[0] * self.span, *self.blocks[1:])
+        return math.prod(-(-extents[axis] // reach[axis]) for axis in axes if axis in self.cut)
 
     def size(self, domain: Domain) -> int:
         return -(-math.prod(self.lengths[axis] for axis in domain.axes) // domain.stride)
+
+    def repeats(self, axes: Collection[int]) -> int:
+        """How often a value with these axes occurs in a folded row."""
+        return self.fold if 2 in axes and 1 not in axes else 1
+
+
+def folded(lengths: tuple[int, ...], fold: int) -> tuple[int, ...]:
+    return lengths if fold == 1 else (lengths[0], lengths[1] // fold, lengths[2] * fold)
 
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def tile(trace: Trace) -> tuple[Tiling, dict[Value, Domain]]:
+def tile(trace: Trace, geometry: Geometry) -> tuple[Tiling, dict[Value, Domain]]:
     """The tiling, and each value's domain in terms of its axes."""
     found = domains(trace)
     kinds = {domain.axes for domain in found.values()}
@@ -59,21 +88,14 @@ def tile(trace: Trace) -> tuple[Tiling, dict[Value, Domain]]:
             lengths.append(1)
         lengths[-1] *= trace.shape[axis]
         merged[axis], before = len(lengths) - 1, role
-
-    # Blocks come in few sizes, so that tensors of many shapes share a kernel.
-    blocks: list[int] = []
-    # Without vector loads each element needs registers for its own address.
-    tiled, room = {0}, TILE if lengths[-1] % VECTOR == 0 else TILE // 2
-    for axis in range(len(lengths) - 1, 0, -1):
-        most, whole_up_to = (_MIDDLE_BLOCK, 4) if blocks else (_LAST_BLOCK, _LAST_BLOCK // 2)
-        block = max(4, power_of_two(lengths[axis]))
-        if block > min(whole_up_to, room):
-            block = min(most, room)
-            tiled.add(axis)
-        blocks.append(block)
-        room //= block
-    tiling = Tiling(tuple(lengths), (room, *reversed(blocks)), frozenset(tiled))
-    return tiling, {
-        value: Domain(frozenset(merged[axis] for axis in domain.axes), domain.stride)
-        for value, domain in found.items()
+    renamed = {kind: frozenset(map(merged.__getitem__, kind)) for kind in kinds}
+    folds = (
+        len(lengths) == 3
+        and lengths[1] % geometry.vector == 0
+        and lengths[2] % geometry.vector != 0
+        and lengths[2] <= _LONGEST_PERIOD
+        and all(2 in axes for axes in renamed.values() if 1 in axes)
+    )
+    return geometry.tiling(tuple(lengths), geometry.vector if folds else 1), {
+        value: Domain(renamed[domain.axes], domain.stride) for value, domain in found.items()
     }

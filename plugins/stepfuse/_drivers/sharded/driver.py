@@ -14,11 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepfuse._devices import chunks
+from stepfuse._devices import slices
 from stepfuse._drivers.passes import Passes
-from stepfuse._drivers.protocol import Batch
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Task, numbers_of, step_keys
+from stepfuse._drivers.tasks import Batch
 from stepfuse._language import randomness
 from stepfuse._language.domains import domains
 from stepfuse._language.operations import Op
@@ -36,10 +35,10 @@ class ShardedDriver:
         self._passes: dict[Hashable, Passes] = {}
 
     def accepts(self, batch: Batch) -> bool:
-        return batch[0].slot.sharded
+        return batch.members.sharded
 
     def run(self, batches: list[Batch], sums: Sums) -> None:
-        families = [_Family(self._plan(batch[0]), batch) for batch in batches]
+        families = [_Family(self._plan(batch), batch) for batch in batches]
         _add_over_ranks([item for family in families for item in family.to_gather()])
         for level in range(max(family.passes.last for family in families) + 1):
             _add_over_ranks([item for family in families for item in family.make_pass(level)])
@@ -49,11 +48,11 @@ class ShardedDriver:
     def end_step(self) -> None:
         """Nothing is kept but plans."""
 
-    def _plan(self, task: Task) -> Passes:
-        shape, dtype = tuple(task.slot.param.shape), task.slot.param.dtype
-        key = (task.variant, shape, dtype)
+    def _plan(self, batch: Batch) -> Passes:
+        shape, dtype = tuple(batch.members.params[0].shape), batch.members.params[0].dtype
+        key = (batch.variant, shape, dtype)
         if key not in self._passes:
-            trace = task.variant.rule.trace(shape, dtype)
+            trace = batch.variant.rule.trace(shape, dtype)
             self._passes[key] = Passes(trace, domains(trace), frozenset({0}))
         return self._passes[key]
 
@@ -74,11 +73,12 @@ def _add_over_ranks(items: list[tuple[Any, Tensor]]) -> None:
 class _Family:
     """Tensors of one shape, dtype, variant and sharding."""
 
-    def __init__(self, passes: Passes, tasks: list[Task]) -> None:
-        self.passes, self._trace, self._tasks = passes, passes.trace, tasks
-        self._shard = self._own = shard_of(tasks[0].slot.param)
-        self._params = [local(task.slot.param) for task in tasks]
-        self._grads = [local(_placed_like(task.grad, task.slot.param)) for task in tasks]
+    def __init__(self, passes: Passes, batch: Batch) -> None:
+        self.passes, self._trace, self._batch = passes, passes.trace, batch
+        self._whole, self._states = batch.members.params, batch.members.states
+        self._shard = self._own = shard_of(self._whole[0])
+        self._params = [*map(local, self._whole)]
+        self._grads = [*map(local, map(_placed_like, batch.grads, self._whole))]
         self._totals: dict[Value, Tensor] = {}
         # The state of a single row has no axis to be cut along, so every rank updates a copy.
         self._copied = self._trace.shape[0] == 1 and self._own.group is not None
@@ -86,7 +86,7 @@ class _Family:
     def to_gather(self) -> list[tuple[Any, Tensor]]:
         if not self._copied:
             return []
-        shape = (2, len(self._tasks), *self._trace.shape)
+        shape = (2, len(self._whole), *self._trace.shape)
         both = self._params[0].new_zeros(shape, dtype=self._trace.working_dtype)
         if self._own.stop > self._own.start:
             both[0], both[1] = torch.stack(self._params), torch.stack(self._grads)
@@ -96,8 +96,8 @@ class _Family:
     def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
         """Returns this rank's partial sums, which must be added over the ranks in place."""
         if level == 0:
-            for task, rows in zip(self._tasks, self._params, strict=True):
-                provide_state(self._trace, task.state, task.slot.param, rows, self._shard)
+            for state, param, rows in zip(self._states, self._whole, self._params, strict=True):
+                provide_state(self._trace, state, param, rows, self._shard)
         totals = self.passes.totals_of(level)
         stores = self.passes.divided_stores if level == self.passes.last else []
         parts: dict[Value, list[Tensor]] = defaultdict(list)
@@ -113,29 +113,29 @@ class _Family:
         stores, healthy = self.passes.shared_stores, self._trace.healthy
         for some, evaluation in self._chunks():
             known = evaluation.values([*self._trace.sums.values(), *self._needs(stores)])
-            tasks, shares = self._tasks[some], {}
+            indices, shares = self._batch.members.indices[some], {}
             for name, share in self._trace.sums.items():
                 x = known[share]
                 if healthy is not None and name != SKIPPED:
                     x = torch.where(known[healthy] > 0, x, 0)
-                shares[name] = x.flatten().expand(len(tasks))
-            sums.record([task.slot.index for task in tasks], shares)
+                shares[name] = x.flatten().expand(len(indices))
+            sums.record(indices, shares)
             self._store(stores, known, some)
-        for task, copy in zip(self._tasks, self._params, strict=True) if self._copied else ():
-            local(task.slot.param).copy_(own_rows(copy, task.slot.param))
-        torch.autograd.graph.increment_version([task.slot.param for task in self._tasks])
+        for param, copy in zip(self._whole, self._params, strict=True) if self._copied else ():
+            local(param).copy_(own_rows(copy, param))
+        torch.autograd.graph.increment_version(self._whole)
 
     def _chunks(self) -> Iterator[tuple[slice, Evaluation]]:
         first = self._params[0]
-        for chunk in chunks(range(len(self._tasks)), max(1, first.numel()), first.device):
-            some = slice(chunk[0], chunk[-1] + 1)
+        names = [x.detail for x in self.passes.domains if x.op is Op.NUMBER]
+        for some in slices(len(self._whole), max(1, first.numel()), first.device):
             totals = {total: x[some] for total, x in self._totals.items()}
-            load = partial(self._load, some, numbers_of(self._tasks[some], self._trace))
+            load = partial(self._load, some, self._batch.part(some).numbers(self._trace, names))
             yield some, Evaluation(self.passes, self._shard, load, totals)
 
     def _tensors(self, leaf: Value, some: slice) -> list[Tensor]:
         if leaf.op is Op.STATE:
-            return [local(task.state[leaf.detail]) for task in self._tasks[some]]
+            return [local(state[leaf.detail]) for state in self._states[some]]
         return (self._params if leaf.op is Op.PARAM else self._grads)[some]
 
     def _load(self, some: slice, numbers: dict[str, Tensor], leaf: Value) -> Tensor:
@@ -148,24 +148,24 @@ class _Family:
         return [x for x in (*needs, self._trace.healthy) if x is not None]
 
     def _store(self, stores: list[Store], known: dict[Value, Tensor], some: slice) -> None:
-        tasks, results = self._tasks[some], {}
+        batch, results = self._batch.part(some), {}
         for store in stores:
             old, new = known[store.old], known[store.new]
             if store.when is None:
                 results[store.old] = new.expand_as(old).clone().contiguous()
             else:
                 results[store.old] = torch.where(known[store.when] > 0, new, old).contiguous()
-        stochastic = tasks[0].variant.stochastic_rounding
+        stochastic = batch.variant.stochastic_rounding
         dithered = [
             result
             for leaf, result in results.items()
             if storage.encoding_of(self._trace, leaf, stochastic).dithered and result.numel()
         ]
         if dithered:
-            keys = [task.random_key() for task in tasks]
+            keys = batch.random_keys()
             if self._shard.start:  # each rank's rows get noise of their own
                 keys = [randomness.key(key, self._shard.start) for key in keys]
-            storage.dither(dithered, torch.empty_like(dithered[0]), keys, step_keys(tasks))
+            storage.dither(dithered, torch.empty_like(dithered[0]), keys, batch.step_keys())
         for leaf, result in results.items():
             storage.store(self._tensors(leaf, some), result)
 

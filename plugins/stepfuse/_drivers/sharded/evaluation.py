@@ -58,7 +58,7 @@ class Evaluation:
             x = torch.where(real.view(x.shape[1:]), x, 0)
         x = x * x if reduction.op in SQUARED else x
         if reduction.op is Op.AXIS_MEAN:
-            return x.sum(reduction.detail + 1, keepdim=True)
+            return x.sum([axis + 1 for axis in reduction.detail], keepdim=True)
         return stacked.total(x)
 
     def _inputs(self, value: Value) -> list[Value]:

@@ -1,1 +1,1 @@
-"""All that is particular to Triton: its text, its device functions and its launches."""
+"""All that is particular to Triton: its tiles, its text and its launches."""

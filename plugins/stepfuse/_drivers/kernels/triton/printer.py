@@ -1,4 +1,4 @@
-"""A kernel as Triton's source. Names without ``tl.`` are functions of `library`."""
+"""A kernel as Triton's source."""
 
 from __future__ import annotations
 
@@ -34,48 +34,33 @@ FORMS: dict[KernelOp | Op | ScalarOp, str] = {
     KernelOp.LEAST: "tl.minimum({}, {})",
     KernelOp.SUM: "tl.sum({})",
     KernelOp.AXIS_SUM: "tl.sum({}, {detail}, keep_dims=True)",
-    KernelOp.BITS: "{}.to(tl.int64, bitcast=True)",
+    KernelOp.XOR: "({} ^ {})",
+    KernelOp.SHIFT_LEFT: "({} << {})",
+    KernelOp.SHIFT_RIGHT: "({} >> {})",
+    KernelOp.CAST: "{}.to({detail})",
+    KernelOp.BITS: "{}.to({detail}, bitcast=True)",
+    KernelOp.POINTER: "{}.to(tl.pointer_type({detail}))",
     KernelOp.MULTIPLE_OF: "tl.multiple_of({}, {detail})",
     KernelOp.LOAD: "tl.load({})",
     KernelOp.MASKED_LOAD: "tl.load({}, {})",
-    KernelOp.NOISE: "noise({}, {})",
-    KernelOp.DITHER: "dithered_bfloat16({}, {})",
     Op.ABS: "tl.abs({})",
     Op.SIGN: "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, 0.0))",
     Op.RSQRT: "tl.rsqrt({})",
-    Op.ATAN: "atan({}, 5)",
     Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",
     Op.MIN: "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     Op.GREATER: "({} > {}).to(tl.float32)",
     Op.LESS: "({} < {}).to(tl.float32)",
     ScalarOp.POW: "tl.exp({1} * tl.log({0}))",
-    ScalarOp.ATAN: "atan({}, 12)",
     ScalarOp.MAX: "tl.where(({1} > {0}) | ({0} != {0}), {1}, {0})",
     ScalarOp.MIN: "tl.where(({1} < {0}) | ({1} != {1}), {1}, {0})",
     ScalarOp.GREATER_OR_EQUAL: "({} >= {})",
     ScalarOp.EQUAL: "({} == {})",
     ScalarOp.OR: "({} | {})",
 }
-# bfloat16 travels as 16-bit integers, since Triton's interpreter rounds it wrongly.
-_TYPES = {
-    torch.float64: "tl.float64",
-    torch.float32: "tl.float32",
-    torch.float16: "tl.float16",
-    torch.bfloat16: "tl.int16",
-}
-_BY_DTYPE: dict[KernelOp | Op | ScalarOp, dict[torch.dtype, str]] = {
-    KernelOp.CAST: {dtype: f"{{}}.to({name})" for dtype, name in _TYPES.items()},
-    KernelOp.POINTER: {dtype: f"{{}}.to(tl.pointer_type({x}))" for dtype, x in _TYPES.items()},
-    KernelOp.DECODE: {
-        torch.float16: "{}.to(tl.float32)",
-        torch.bfloat16: "({}.to(tl.int32) << 16).to(tl.float32, bitcast=True)",
-    },
-    KernelOp.ENCODE: {torch.float16: "{}.to(tl.float16)", torch.bfloat16: "nearest_bfloat16({})"},
-}
 
 
 def source_of(kernel: Kernel) -> str:
-    lines = [f"def {kernel.name}({', '.join(kernel.arguments)}):", *_indented(kernel.body)]
+    lines = [f"def {kernel.name}({', '.join(dict(kernel.arguments))}):", *_indented(kernel.body)]
     return "\n".join(lines) + "\n"
 
 
@@ -93,8 +78,6 @@ def _lines(statement: Statement) -> Iterator[str]:
             yield f"tl.store({', '.join(_text(x) for x in statement if x is not None)})"
         case ir.Barrier():
             yield "tl.debug_barrier()"
-        case ir.AddParts(address, parts, size, (rows, columns)):
-            yield f"add_parts({', '.join(map(_text, (address, parts, size)))}, {rows}, {columns})"
         case ir.If(condition, then):
             yield f"if {_text(condition)}:"
             yield from _indented([then])
@@ -110,5 +93,7 @@ def _text(x: Expression) -> str:
         return f"{args[0]}[{', '.join(':' if each == axis else 'None' for each in range(rank))}]"
     if x.op is KernelOp.REAL and math.isinf(x.detail):
         return f'float("{x.detail}")'
-    form = _BY_DTYPE[x.op][x.detail] if x.op in _BY_DTYPE else FORMS[x.op]
-    return form.format(*args, detail=x.detail)
+    named = isinstance(x.detail, torch.dtype)
+    return FORMS[x.op].format(
+        *args, detail=str(x.detail).replace("torch", "tl") if named else x.detail
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import sys
 from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -13,25 +14,53 @@ from torch import Tensor
 
 _OLDEST_TRITON = (3, 2)
 _OLDEST_GPU = (8, 0)
+# As torch's builds for Linux require them. Those for Windows name none.
+_RELEASE_FOR_TORCH: dict[tuple[int, ...], str] = {
+    (2, 6): "3.2",
+    (2, 7): "3.3",
+    (2, 8): "3.4",
+    (2, 9): "3.5",
+    (2, 10): "3.6",
+    (2, 11): "3.6",
+    (2, 12): "3.7",
+    (2, 13): "3.7",
+    (2, 14): "3.8",
+}
+
+
+def requirement() -> str:
+    """The Triton that suits the installed torch, whose own compiler may not import any other."""
+    name = "triton-windows" if sys.platform == "win32" else "triton"
+    release = _RELEASE_FOR_TORCH.get(_release(torch.__version__))
+    return (
+        f"{name}=={release}.*"
+        if release
+        else f"{name}>={_RELEASE_FOR_TORCH[max(_RELEASE_FOR_TORCH)]}"
+    )
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
 
 
 @cache
 def missing() -> str | None:
     """Why Triton cannot be used at all, if it cannot."""
-    install = "pip install 'stepfuse[triton]'"
+    install = f'pip install "{requirement()}"'  # cmd.exe would pass on single quotes
     try:
-        import triton
-    except ImportError as error:
+        # A folder that an uninstall left behind imports, but has none of these.
+        from triton import __version__, jit, language  # noqa: F401
+    except (ImportError, OSError) as error:
         return f"Triton cannot be imported ({error}); run {install}"
-    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
-        return f"Triton {triton.__version__} is too old; run {install}"
+    if _release(__version__) < _OLDEST_TRITON:
+        return f"Triton {__version__} is too old; run {install}"
     return None
 
 
 def is_interpreted() -> bool:
-    from . import library
+    import triton
 
-    return bool(library.INTERPRETED)
+    return not isinstance(kernel("def nothing():\n    pass\n"), triton.JITFunction)
 
 
 @cache
@@ -53,14 +82,13 @@ def obstacle(device: torch.device) -> str | None:
 @cache
 def kernel(source: str) -> Any:
     import triton
-
-    from . import library
+    import triton.language as tl
 
     # Triton reads a function's source as a traceback would.
     file = f"<stepfuse kernel {hashlib.sha1(source.encode()).hexdigest()[:12]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     defined: dict[str, Any] = {}
-    exec(compile(source, file, "exec"), dict(vars(library)), defined)
+    exec(compile(source, file, "exec"), {"__name__": __name__, "tl": tl}, defined)
     return triton.jit(*defined.values())
 
 

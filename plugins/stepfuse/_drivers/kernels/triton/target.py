@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepfuse._devices import send
 from stepfuse._drivers.kernels.ir import Kernel
+from stepfuse._drivers.kernels.target import Load, owners_of
 
 from . import runtime
+from .geometry import GpuGeometry
 from .printer import source_of
 from .runtime import Threads
 
@@ -17,20 +23,44 @@ from .runtime import Threads
 class Source(NamedTuple):
     text: str
     threads: Threads
+    sweeps: bool
 
     def launch(self, programs: int, *arguments: Tensor) -> None:
         runtime.launch(self.text, programs, self.threads, *arguments)
 
 
+class _Launch:
+    """Each kernel takes all the tensors at once."""
+
+    def __init__(
+        self, sources: Sequence[Source], loads: Sequence[Load], device: torch.device
+    ) -> None:
+        self._sources, self._owners = sources, send(owners_of(loads), device)
+        self.scratch_starts: Sequence[int]
+        *self.scratch_starts, self._scratch = accumulate((x.scratch for x in loads), initial=0)
+
+    def run(self, table: Tensor, ledger: Tensor) -> None:
+        scratch = torch.empty(max(self._scratch, 1), dtype=torch.float32, device=ledger.device)
+        arguments = (send(table, ledger.device), self._owners, scratch, ledger)
+        for source in self._sources:
+            source.launch(len(self._owners if source.sweeps else self.scratch_starts), *arguments)
+
+
 class Triton:
-    name = "triton"
+    name, title = "triton", "Triton"
     device_type = "cuda"
+    geometry = GpuGeometry()
 
     def obstacle(self, device: torch.device) -> str | None:
         return runtime.obstacle(device)
 
     def build(self, kernel: Kernel) -> Source:
-        return Source(source_of(kernel), _threads(kernel))
+        return Source(sys.intern(source_of(kernel)), _threads(kernel), kernel.sweep is not None)
+
+    def prepare(
+        self, executables: Sequence[Source], loads: Sequence[Load], device: torch.device
+    ) -> _Launch:
+        return _Launch(executables, loads, device)
 
 
 TRITON = Triton()

@@ -1,0 +1,90 @@
+"""Kron's update of one tensor.
+
+Factors on different axes commute, so the diagonal ones are applied here, element by element, and
+only the triangular ones need calls.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse._language.trace import Trace
+from stepfuse._language.values import Shape, Value, call, cut
+
+from . import factors
+
+
+def update(t: Trace, c: Any) -> None:
+    merged = c.layout.merged(t.true_shape)
+    m = t.state("momentum_buffer", c.mu_dtype or t.state_dtype, saved_shape=merged)
+    m = t.store(m, m.lerp(t.grad, c.mix)) * c.debias
+
+    q = _Factors(t, c)
+    if c.fits:
+        u, diagonals = _fitted(t, c, q, m)
+    else:
+        u, diagonals = q.triangular(factors.precondition, m), [*q.diagonals]
+    for diagonal in diagonals:
+        u = u * diagonal.square()
+
+    step = c.lr * (1.1 / (u.rms() + 1e-8)).at_most(1.0)
+    t.store(t.param, (c.keep * t.param if c.decays else t.param) - step * u)
+
+
+class _Factors:
+    def __init__(self, t: Trace, c: Any) -> None:
+        shapes, rank = c.layout.factor_shapes(t.true_shape), len(t.shape)
+        scale = c.init_scale ** (1 / len(shapes))
+        self.dtype = c.precond_dtype or t.state_dtype
+        #: Each with the axes that it is the same along.
+        self.diagonals: dict[Value, list[int]] = {}
+        self.triangles: list[Value] = []
+        self._places: list[int] = []
+        for at, (shape, span) in enumerate(zip(shapes, c.layout.spans(rank), strict=True)):
+            if len(shape) == 2:
+                start = partial(_eye, shape, scale)
+                self.triangles.append(t.buffer(("Q", at), self.dtype, shape, start))
+                self._places.append(math.prod(t.shape[: span.start]))
+            else:
+                others = [axis for axis in range(rank) if axis not in span]
+                line = cut(t.shape, *others)
+                state = t.state(("Q", at), self.dtype, line, saved_shape=shape, start=scale)
+                self.diagonals[state] = others
+
+    def triangular(self, function: Callable[..., Tensor], x: Value, *more: Value) -> Value:
+        if not self.triangles:
+            return x
+        return call(partial(function, self._places), x, *more, *self.triangles)
+
+
+def _fitted(t: Trace, c: Any, q: _Factors, m: Value) -> tuple[Value, list[Value]]:
+    """Fit the factors. Returns ``m`` through the new triangular ones, and the new diagonal ones."""
+    rate = t.if_healthy(c.precond_lr) * (t.grad.norm() > 0).at_least(c.opening)
+    a, b = m if c.fit_momentum else t.grad, t.supplied("probe")
+    for diagonal in q.diagonals:
+        a, b = a * diagonal, b / diagonal
+    a, b = q.triangular(factors.times, a), q.triangular(factors.solved, b)
+
+    # Balancing keeps the factors' product, and so changes neither a nor b.
+    every = [*q.diagonals, *q.triangles]
+    mean = call(factors.mean_peak, rate, *every) if c.balances and len(every) > 1 else None
+    fitted = []
+    for old, others in q.diagonals.items():
+        e, f = (x.square().mean(*others) if others else x.square() for x in (a, b))
+        largest = call(factors.peak, rate, e + f) if old.size > 1 else e + f
+        new = old if mean is None else old * call(factors.balancing, rate, mean, old)
+        step = (e - f) * (rate / (largest + factors.TINY))
+        fitted.append(t.store(old, new - step * new).rounded(q.dtype))
+    if mean is None:
+        return q.triangular(factors.fit_and_precondition, m, a, b, rate), fitted
+    return q.triangular(factors.balance_fit_and_precondition, m, a, b, rate, mean), fitted
+
+
+def _eye(shape: Shape, scale: float, params: Tensor) -> Tensor:
+    return torch.full(shape[:1], scale, dtype=torch.float32, device=params.device).diag()

@@ -1,0 +1,66 @@
+"""What no target has an instruction for, built from what all have.
+
+bfloat16 travels as 16-bit integers. Most CPUs cannot convert it, and Triton's interpreter rounds it
+wrongly.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from stepfuse._language.operations import Op
+
+from .builder import Builder
+from .ir import Expression, apply, least, select
+
+#: Of the series in `atan`.
+SINGLE_TERMS, DOUBLE_TERMS = 5, 12
+
+
+def memory_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.int16 if dtype == torch.bfloat16 else dtype
+
+
+def decoded(x: Expression, dtype: torch.dtype) -> Expression:
+    """A stored value as float32."""
+    if dtype == torch.bfloat16:
+        return (x.to(torch.int32) << 16).view(torch.float32)
+    return x if dtype == torch.float32 else x.to(torch.float32)
+
+
+def encoded(x: Expression, dtype: torch.dtype) -> Expression:
+    """The nearest stored value, and of two the even one."""
+    if dtype == torch.bfloat16:
+        return dithered(x, ((x.view(torch.int32) >> 16) & 1) + 0x7FFF)
+    return x if dtype == torch.float32 else x.to(dtype)
+
+
+def dithered(x: Expression, nudge: Expression) -> Expression:
+    """A stored bfloat16, rounded away from zero if the 16 bits of ``nudge`` carry."""
+    # A GPU's NaN is all ones, and would carry over into zero.
+    return ((least(x.view(torch.int32), 0x7FC00000) + nudge) >> 16).to(torch.int16)
+
+
+def noise(code: Builder, offset: Expression, key: Expression) -> Expression:
+    """A uniform 16-bit number for each element, by two rounds of multiply and shift."""
+    x = code.let(offset.to(torch.uint32) * 0x9E3779B1 + code.let(key.to(torch.uint32)))
+    x = code.let((x ^ (x >> 16)) * 0x7FEB352D)
+    x = code.let((x ^ (x >> 15)) * 0x846CA68B)
+    return code.let((x >> 16).to(torch.int32))
+
+
+def atan(code: Builder, x: Expression, terms: int) -> Expression:
+    size = code.let(apply(Op.ABS, x))
+    steep = code.let(size > 1.0)
+    t = code.let(select(steep, 1.0 / size, size))
+    for _ in range(2):  # each halves the angle
+        t = code.let(t / (apply(Op.SQRT, t * t + 1.0) + 1.0))
+    square = code.let(t * t)
+    series = code.let(1 / (2 * terms - 3) - square * (1 / (2 * terms - 1)))
+    for n in range(terms - 2, 0, -1):
+        series = code.let(1 / (2 * n - 1) - square * series)
+    angle = code.let(t * series * 4.0)
+    angle = code.let(select(steep, math.pi / 2 - angle, angle))
+    return select(x < 0.0, angle * -1.0, angle)

@@ -1,0 +1,87 @@
+"""A batch on its way through the kernels: the addresses of its tensors, and its temporaries."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from stepfuse._drivers.tasks import Batch
+from stepfuse._language.matrices import in_full_precision
+from stepfuse._language.trace import StateKey
+from stepfuse._state.blocks import Rows
+from stepfuse._torch import copy_each
+
+from .plan import Route
+from .segments import Segment
+
+
+class Job:
+    def __init__(self, route: Route, batch: Batch) -> None:
+        self.route, self.batch, self.members = route, batch, batch.members
+        self.device, size = batch.members.block.device, route.trace.param.size
+        self.elements = size * len(batch.grads)
+        self.temporaries: dict[StateKey, Tensor] = {}
+        if [*map(Tensor.numel, batch.grads)].count(size) < len(batch.grads):
+            raise RuntimeError(
+                f"A parameter of shape {route.trace.true_shape} has a gradient of another size. "
+                "Its data was replaced after backward: set its grad to None when you do that."
+            )
+        tilings = [plan.tiling for plan in route.plans]
+        self._alignment = max(x.geometry.alignment if x.vectorised else 1 for x in tilings)
+        self._tensors = [*batch.members.params, *batch.grads]
+        self._copies: dict[int, Tensor] = {}
+        #: Those of the weights, and then those of the gradients.
+        self.addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._fits = self._can_use(self._tensors, self.addresses)
+
+    @property
+    def needs_memory(self) -> bool:
+        return not self._fits or len(self.route.plans) > 1
+
+    def begin(self) -> None:
+        """Copy what kernels cannot use where it lies. Other kernels would sum in another order."""
+        if self._fits:
+            return
+        for at, tensor in enumerate(self._tensors):
+            if not self._can_use([tensor], [self.addresses[at]]):
+                self._copies[at] = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
+                self.addresses[at] = self._copies[at].data_ptr()
+        copy_each([*self._copies.values()], [self._tensors[at] for at in self._copies])
+
+    def provide(self, segment: Segment) -> None:
+        """Make the temporaries that a segment is given, and those that it fills."""
+        count, dtype = len(self.members), self.route.trace.working_dtype
+        for key, name in segment.supplied:
+            stack = self.batch.supplied(name).to(dtype).reshape(count, *self.route.trace.shape)
+            self.temporaries[key] = stack.contiguous()
+        for key in segment.makes:
+            shape = (count, *segment.trace.states[key].shape)
+            self.temporaries[key] = torch.empty(shape, dtype=dtype, device=self.device)
+
+    def make_calls(self, segment: Segment) -> None:
+        if not segment.calls:
+            return
+        given = {key for call in segment.calls for key in call.args}
+        buffers = Rows(self.members, given & self.route.trace.states.keys())
+        for function, args, result in segment.calls:
+            stacks = map((self.temporaries | buffers.stacks).__getitem__, args)
+            self.temporaries[result] = in_full_precision(function, *stacks).contiguous()
+        buffers.write_back()
+
+    def finish(self) -> None:
+        if copied := [at for at in self._copies if at < len(self.members)]:
+            copy_each([self._tensors[at] for at in copied], [self._copies[at] for at in copied])
+        # Autograd must still notice a weight that changed after it was saved for backward.
+        torch.autograd.graph.increment_version(self.members.params)
+        self._copies, self.temporaries = {}, {}
+
+    def _can_use(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
+        return (
+            all(map(Tensor.is_contiguous, tensors))
+            and (self._alignment == 1 or math.gcd(*addresses) % self._alignment == 0)
+            # A tensor may have no memory of its own. Only torch knows what that means.
+            and (all(addresses) or self.device.type == "meta")
+        )

@@ -1,0 +1,129 @@
+"""Matrix algebra on stacks, for a rule's calls. On a CPU no result depends on its batch.
+
+A CPU's BLAS rounds by each matrix's address and by how many threads share it. So a large matrix is
+taken alone, on aligned memory. Small ones go together, padded until each is aligned and there is
+one for every thread.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from stepfuse._devices import full_precision
+
+from .stacked import total
+
+_ALIGNMENT = 16  # elements
+_SMALL_PRODUCT = 2**22  # multiplications
+_SMALL_TRIANGLE = 64  # rows
+# CUDA's batched solver is wrong beyond this (pytorch#187717).
+_MOST_BATCHED_FIBRES = 524_280
+
+
+def in_full_precision(function: Callable[..., Tensor], *args: Tensor) -> Tensor:
+    """How drivers make a rule's calls. With TF32, an inverse root diverges."""
+    with full_precision(args[0].device):
+        return function(*args)
+
+
+def row_sums(x: Tensor) -> Tensor:
+    """The sum of each row of each matrix, as a column."""
+    return x.sum(-1, keepdim=True) if math.prod(x.shape[1:-1]) > 1 else total(x)
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """Batched matrix product, with one leading axis or two."""
+    rows, inner, columns = *a.shape[-2:], b.shape[-1]
+    if columns == 1:
+        result = row_sums(a * b.mT)
+    elif not a.is_cpu:
+        result = torch.matmul(a, b) if a.ndim > 3 else torch.bmm(a, b)
+    elif rows * inner * columns > _SMALL_PRODUCT:
+        result = _one_at_a_time(torch.mm, a, b, out)
+    else:
+        count = math.prod(a.shape[:-2])
+        result = torch.bmm(_padded(a), _padded(b))
+        if result.shape != (*a.shape[:-1], columns):
+            result = result[:count, :rows, :columns].unflatten(0, a.shape[:-2]).contiguous()
+    return result if out is None or result is out else out.copy_(result)
+
+
+def times_inverse(q: Tensor, x: Tensor, left: bool) -> Tensor:
+    """With upper-triangular Q: Q⁻ᵀX if ``left``, and otherwise XQ⁻¹."""
+    size, fibres = q.shape[1], x.shape[2 if left else 1]
+    if size <= _SMALL_TRIANGLE:  # solving takes several times as long as a product
+        inverse = _inverse(q)
+        return matmul(inverse.mT, x) if left else matmul(x, inverse)
+    solve: Callable[..., Tensor] = partial(torch.linalg.solve_triangular, upper=not left, left=left)
+    q = q.mT if left else q
+    if x.is_cpu or fibres > _MOST_BATCHED_FIBRES:
+        return _one_at_a_time(solve, q, x, _aligned_empty(x, *x.shape[1:]))
+    return solve(q, x)
+
+
+def _inverse(q: Tensor) -> Tensor:
+    count, size = q.shape[:2]
+    side = _rounded_up(size) if q.is_cpu else size
+    eye = torch.eye(side, dtype=q.dtype, device=q.device)
+    if side > size:
+        q, small = eye.repeat(count, 1, 1), q
+        q[:, :size, :size] = small
+    inverse = torch.linalg.solve_triangular(q, eye.expand_as(q), upper=True)
+    return inverse[:, :size, :size] if side > size else inverse
+
+
+def _rounded_up(length: int) -> int:
+    return length + -length % _ALIGNMENT
+
+
+def _is_padded(x: Tensor) -> bool:
+    sides = x.shape[-2] | x.shape[-1] | int(x.storage_offset())
+    return x.ndim == 3 and len(x) >= torch.get_num_threads() and sides % _ALIGNMENT == 0
+
+
+def _padded(x: Tensor) -> Tensor:
+    """With one leading axis. Padded or not, it is by rows or by columns as it was."""
+    if x.stride(-2) < x.stride(-1) and min(x.shape[-2:]) > 1:
+        return _padded(x.mT).mT
+    if _is_padded(x):
+        return x
+    count, (rows, columns) = math.prod(x.shape[:-2]), x.shape[-2:]
+    padded = x.new_zeros(max(count, torch.get_num_threads()), *map(_rounded_up, (rows, columns)))
+    padded[:count, :rows, :columns].unflatten(0, x.shape[:-2]).copy_(x)
+    return padded
+
+
+def _one_at_a_time(
+    routine: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None
+) -> Tensor:
+    if out is None or not _is_aligned(out):
+        out = _aligned_empty(a, *a.shape[1:-1], b.shape[-1])
+    for x, y, result in zip(*map(_matrices, (_aligned(a), _aligned(b), out)), strict=True):
+        routine(x, y, out=result)
+    return out
+
+
+def _matrices(x: Tensor) -> list[Tensor]:
+    return [*x.unbind()] if x.ndim == 3 else [matrix for each in x for matrix in each.unbind()]
+
+
+def _aligned_empty(like: Tensor, *shape: int) -> Tensor:
+    size = math.prod(shape)
+    return like.new_empty(len(like), _rounded_up(size))[:, :size].unflatten(1, shape)
+
+
+def _is_aligned(x: Tensor) -> bool:
+    return (x.stride(0) | int(x.storage_offset())) % _ALIGNMENT == 0
+
+
+def _aligned(x: Tensor) -> Tensor:
+    if _is_aligned(x):
+        return x
+    if x.stride(-2) < x.stride(-1):
+        return _aligned(x.mT).mT
+    return _aligned_empty(x, *x.shape[1:]).copy_(x)

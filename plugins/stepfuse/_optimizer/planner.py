@@ -1,0 +1,80 @@
+"""Asks the algorithm what each tensor is to be updated by, once for all that are alike."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from itertools import repeat
+from operator import attrgetter, getitem, itemgetter
+from typing import Any
+
+from stepfuse._drivers.tasks import Assignment, Coefficients, Variant
+from stepfuse._language.columns import Column
+from stepfuse._language.rule import Rule
+from stepfuse._state.blocks import Slot
+
+from .algorithm import Algorithm
+from .cohorts import Cohort, each_apart
+
+# A driver may make a call for each value of a host number.
+_FEW_GROUPS = 4
+
+
+class Planner:
+    def __init__(self, algorithm: Algorithm) -> None:
+        self._algorithm, self._run = algorithm, algorithm.run
+        self._variants: dict[Hashable, Variant] = {}
+        self.begin_step()
+
+    def begin_step(self) -> None:
+        self._known: dict[Hashable, dict[int, Assignment]] = defaultdict(dict)  # by phase and group
+        self._rates: list[tuple[Sequence[int], list[Any]]] = []
+
+    def assign(self, slots: Sequence[Slot], states: Sequence[dict[str, Any]]) -> list[Assignment]:
+        groups, places = self._run.groups, [*map(attrgetter("group"), slots)]
+        phases = [*map(self._algorithm.phase, map(groups.__getitem__, places), slots, states)]
+        if phases.count(phases[0]) == len(phases):
+            self._plan(phases[0], set(places))
+            return [*map(self._known[phases[0]].__getitem__, places)]
+        wanted: dict[Hashable, set[int]] = defaultdict(set)
+        for phase, place in dict.fromkeys(zip(phases, places, strict=True)):
+            wanted[phase].add(place)
+        for phase, some in wanted.items():
+            self._plan(phase, some)
+        return [*map(getitem, map(self._known.__getitem__, phases), places)]
+
+    def has_stale_rate(self) -> bool:
+        """Whether a rate has changed since tensors were assigned it in this step."""
+        return any(self._rates_of(places) != rates for places, rates in self._rates)
+
+    def _rates_of(self, places: Sequence[int]) -> list[Any]:
+        return [*map(itemgetter("lr"), map(self._run.groups.__getitem__, places))]
+
+    def _plan(self, phase: Hashable, wanted: set[int]) -> None:
+        known = self._known[phase]
+        if not (places := sorted(wanted - known.keys() if known else wanted)):
+            return
+        self._rates.append((places, self._rates_of(places)))
+
+        def work(group: Cohort) -> tuple[Variant, Coefficients]:
+            coefficients = self._algorithm.coefficients(group, phase)
+            return self._variant(group, coefficients), coefficients
+
+        for cohort, (variant, coefficients) in each_apart(self._algorithm.cohort, places, work):
+            if coefficients.lanes == 1:
+                known.update(zip(cohort.places, repeat((variant, coefficients, 0))))
+            else:
+                each = zip(repeat(variant), repeat(coefficients), range(coefficients.lanes))
+                known.update(zip(cohort.places, each, strict=True))
+
+    def _variant(self, group: Cohort, coefficients: Coefficients) -> Variant:
+        algorithm, flags, numbers = self._algorithm, coefficients.flags, coefficients.numbers
+        on_host = [name for name, x in numbers.items() if isinstance(x, Column | int | float)]
+        host_numbers = frozenset(on_host if len(self._run.groups) <= _FEW_GROUPS else ())
+        rest = (host_numbers, group["stochastic_rounding"], group["seed"])
+        guard = group["skip_nonfinite"]
+        key = (*flags.items(), *numbers, guard, rest)
+        if key not in self._variants:
+            rule = Rule(algorithm.rule, flags, tuple(numbers), algorithm.sums, guard)
+            self._variants[key] = Variant(rule, *rest)
+        return self._variants[key]
