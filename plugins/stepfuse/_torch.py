@@ -49,6 +49,22 @@ def openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     return function
 
 
+class Forms:
+    """Some tensors' types, shapes, strides, dtypes and devices, which one call can check.
+
+    Reading those in Python is a third of the host's time on a LoRA. It keeps no tensor alive.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._guard = torch._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+
+    def are_those_of(self, tensors: Sequence[Tensor]) -> bool:
+        """It may say no when they are, as under another autocast."""
+        return bool(self._guard.check(*tensors))
+
+
 def is_in_backward() -> bool:
     """A hook is not told whether autograd is running."""
     return torch._C._current_graph_task_id() != -1

@@ -56,6 +56,7 @@ def _adopt(groups: list[SavedGroup]) -> None:
 
 
 class AdafactorAlgorithm(Algorithm):
+    phase_reads = ("step",)
     running = ("k",)  # the number of the next step
     published = Published(
         lambda saved: saved.has("relative_step", "clip_threshold", "decay_rate", "beta1"), _adopt

@@ -41,6 +41,7 @@ def _adopt(groups: list[SavedGroup]) -> None:
 
 
 class AdamWAlgorithm(Algorithm):
+    phase_reads = ("step",)
     published = Published(lambda saved: saved.has("betas", "eps", "amsgrad"), _adopt)
 
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:

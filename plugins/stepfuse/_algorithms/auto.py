@@ -45,6 +45,7 @@ class _Phase(NamedTuple):
 
 
 class AutoAlgorithm(Algorithm):
+    phase_reads = ("step", "zero_start")
     uses = (step_size.StepSize, average.ScheduleFree, distance.Distance)
     sums = ("a", "b", "moved")
     running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step

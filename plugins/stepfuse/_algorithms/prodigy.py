@@ -64,6 +64,7 @@ class _OtherLayouts(Part):
 
 
 class ProdigyAlgorithm(Algorithm):
+    phase_reads = ("zero_start",)
     uses = (step_size.StepSize, distance.Distance, _OtherLayouts)
     sums = ("a", "b")
     running = _RUNNING

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from operator import attrgetter, is_, itemgetter
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, countOf, is_, itemgetter
+from typing import Any
+
+from torch import Tensor
 
 from stepfuse._devices import chunks
-from stepfuse._state.blocks import Block, Members, Picker, picker
+from stepfuse._state.blocks import Block, Members, Picker, Slot, picker
 from stepfuse._state.shards import shard_of
+from stepfuse._torch import Forms
 
 from .recent import Recent
 from .tasks import Batch, Variant, Work
 
-_DTYPE, _DEVICE, _VARIANT = attrgetter("dtype"), attrgetter("device"), itemgetter(0)
+_PARAM, _DTYPE, _DEVICE = map(attrgetter, ("param", "dtype", "device"))
+_VARIANT = itemgetter(0)
 
 
-class _Sorting(NamedTuple):
+@dataclass
+class _Sorting:
     """Each batch's members and its way to pick from the work's lists, and what decided those."""
 
     batches: list[tuple[Members, Picker]]
+    slots: list[Slot]
+    states: Sequence[dict[str, Any]]
     variants: list[Variant]
     grad_dtypes: list[Hashable]
+    #: Of the weights and gradients, if they were all `Batch.dense`.
+    forms: Forms | None = None
 
 
 class Sorter:
@@ -30,29 +40,50 @@ class Sorter:
         self._sortings: Recent[_Sorting] = Recent()
 
     def batches(self, work: Work) -> list[Batch]:
-        key = tuple(work.slots)
-        kinds = ([*map(_VARIANT, work.assignments)], [*map(_DTYPE, work.grads)])
-        sorting = self._sortings.get(key)
-        if sorting is None or sorting[1:] != kinds or not _still_holds(sorting, work):
+        key, variants = (work.slots[0], len(work.slots)), [*map(_VARIANT, work.assignments)]
+        tensors, sorting = [*map(_PARAM, work.slots), *work.grads], self._sortings.get(key)
+        if sorting is not None and not _has_same_state(sorting, work, variants):
+            sorting = None
+        if sorting is not None and sorting.forms and sorting.forms.are_those_of(tensors):
+            return [
+                Batch(x, pick(work.grads), pick(work.assignments), True)
+                for x, pick in sorting.batches
+            ]
+        grad_dtypes = [*map(_DTYPE, work.grads)]
+        if (
+            sorting is None
+            or sorting.grad_dtypes != grad_dtypes
+            or not all(members.are_of_their_kind() for members, _ in sorting.batches)
+        ):
             found = [(members, picker(places)) for members, places in _sorted(work)]
-            sorting = self._sortings.keep(key, _Sorting(found, *kinds))
-        batches = []
-        for members, pick in sorting.batches:
-            grads, device = pick(work.grads), members.params[0].device
-            if [*map(_DEVICE, grads)].count(device) < len(grads):  # offloaded after backward
-                grads = [grad.to(device) for grad in grads]
-            batches.append(Batch(members, grads, pick(work.assignments)))
+            sorting = self._sortings.keep(
+                key, _Sorting(found, [*work.slots], work.states, variants, grad_dtypes)
+            )
+        batches = [_batch(members, pick, work) for members, pick in sorting.batches]
+        sorting.forms = Forms(tensors) if all(batch.dense for batch in batches) else None
         return batches
 
     def end_step(self) -> None:
         self._sortings.end_step()
 
 
-def _still_holds(sorting: _Sorting, work: Work) -> bool:
-    return all(
-        all(map(is_, pick(work.states), members.states)) and members.are_in_place()
-        for members, pick in sorting.batches
-    )
+def _has_same_state(sorting: _Sorting, work: Work, variants: list[Variant]) -> bool:
+    same = work.states is sorting.states or all(map(is_, work.states, sorting.states))
+    in_place = (members.has_state_in_place() for members, _ in sorting.batches)
+    return same and (sorting.slots, sorting.variants) == ([*work.slots], variants) and all(in_place)
+
+
+def _batch(members: Members, pick: Picker, work: Work) -> Batch:
+    grads, first = pick(work.grads), members.params[0]
+    if countOf(map(Tensor.numel, grads), first.numel()) < len(grads):
+        raise RuntimeError(
+            f"A parameter of shape {tuple(first.shape)} has a gradient of another size. Its data "
+            "was replaced after backward: set its grad to None when you do that."
+        )
+    if countOf(map(_DEVICE, grads), first.device) < len(grads):  # offloaded after backward
+        return Batch(members, [grad.to(first.device) for grad in grads], pick(work.assignments))
+    dense = not members.sharded and all(map(Tensor.is_contiguous, [*members.params, *grads]))
+    return Batch(members, grads, pick(work.assignments), dense)
 
 
 def _sorted(work: Work) -> Iterator[tuple[Members, list[int]]]:
@@ -78,7 +109,8 @@ def _give_blocks(work: Work, places: list[int]) -> None:
         known[work.slots[at].block].append(at)
     homeless: dict[Hashable, list[int]] = defaultdict(list)
     for block, some in known.items():
-        if block is None or not _members(work, some).are_in_place():
+        members = _members(work, some)
+        if block is None or not (members.has_state_in_place() and members.are_of_their_kind()):
             for at in some:
                 param = work.slots[at].param
                 homeless[work.assignments[at][0], param.shape, param.dtype, param.device].append(at)

@@ -93,13 +93,15 @@ class Batch(NamedTuple):
     members: Members
     grads: Sequence[Tensor]
     assignments: Sequence[Assignment]
+    #: Whether the weights and gradients are known to be contiguous, and were given on one device.
+    dense: bool = False
 
     @property
     def variant(self) -> Variant:
         return self.assignments[0][0]
 
     def part(self, some: slice) -> Batch:
-        return Batch(self.members.part(some), self.grads[some], self.assignments[some])
+        return Batch(self.members.part(some), self.grads[some], self.assignments[some], self.dense)
 
     def random_keys(self) -> list[int]:
         seed, members = self.variant.seed, self.members
@@ -117,7 +119,8 @@ class Batch(NamedTuple):
 
     def is_uniform(self) -> bool:
         """Whether all have the same numbers."""
-        return self.assignments.count(self.assignments[0]) == len(self.assignments)
+        first, last = self.assignments[0], self.assignments[-1]
+        return first == last and self.assignments.count(first) == len(self.assignments)
 
     def numbers(self, trace: Trace, names: Sequence[str]) -> dict[str, Tensor]:
         """The numbers as tensors: shared where the tensors agree, and otherwise one for each."""

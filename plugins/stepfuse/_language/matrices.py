@@ -20,6 +20,7 @@ from .stacked import total
 
 _ALIGNMENT = 16  # elements
 _SMALL_PRODUCT = 2**22  # multiplications
+_SMALL_MATRIX = 2**16  # elements
 _SMALL_TRIANGLE = 64  # rows
 # CUDA's batched solver is wrong beyond this (pytorch#187717).
 _MOST_BATCHED_FIBRES = 524_280
@@ -39,11 +40,11 @@ def row_sums(x: Tensor) -> Tensor:
 def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """Batched matrix product, with one leading axis or two."""
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    if columns == 1:
+    if columns == 1 and rows * inner <= _SMALL_MATRIX:
         result = row_sums(a * b.mT)
     elif not a.is_cpu:
         result = torch.matmul(a, b) if a.ndim > 3 else torch.bmm(a, b)
-    elif rows * inner * columns > _SMALL_PRODUCT:
+    elif rows * inner * columns > _SMALL_PRODUCT or columns == 1:
         result = _one_at_a_time(torch.mm, a, b, out)
     else:
         count = math.prod(a.shape[:-2])

@@ -11,7 +11,7 @@ from stepfuse._language.trace import SKIPPED, Trace
 from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
-from .cohorts import Cohort, Vectors
+from .cohorts import Cohort, Memory
 from .part import Part
 from .run import Group, Run
 
@@ -35,6 +35,8 @@ class Algorithm:
     sums: ClassVar[tuple[str, ...]] = ()
     #: A group's running values, without which a checkpoint is refused.
     running: ClassVar[tuple[str, ...]] = ()
+    #: If `phase` only reads some entries of the state, naming them saves a call for each tensor.
+    phase_reads: ClassVar[tuple[str, ...]] = ()
     #: Flags under which the rule does without some of its state.
     state_saving_flags: ClassVar[tuple[str, ...]] = ()
     #: Whether the rule may need whole tensors on a later step, even if the first does not.
@@ -43,11 +45,11 @@ class Algorithm:
 
     def __init__(self, run: Run) -> None:
         self.run, self.parts = run, [make(run) for make in self.uses]
-        self.vectors = Vectors()
+        self.memory = Memory()
 
     def cohort(self, places: Sequence[int]) -> Cohort:
         """Some groups as one. `coefficients` and `close` are given these in place of groups."""
-        return Cohort(self.run.groups, places, (SKIPPED, *self.running), self.vectors)
+        return Cohort(self.run.groups, places, (SKIPPED, *self.running), self.memory)
 
     def start(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""

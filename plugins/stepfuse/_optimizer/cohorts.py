@@ -19,34 +19,30 @@ from stepfuse._language.columns import Column, Diverges
 from stepfuse._language.scalars import Evaluator, Scalar
 
 T = TypeVar("T")
-_MOST_COHORTS = 16
+_MOST_COHORTS = _MANY = 16
 _Group = dict[str, Any]
 
 
-class Vectors:
-    """Knows which 0-d tensors are the elements of a vector, so that they need not be stacked."""
+class Memory:
+    """What one step's cohorts found out, and the next step's need not find out the slow way."""
 
     def __init__(self) -> None:
-        self._known: dict[int, tuple[Sequence[Tensor], Tensor]] = {}
+        #: Options that all of a large cohort's groups agreed on.
+        self.agreed: set[str] = set()
+        self._vectors: dict[int, tuple[Sequence[Tensor], Tensor]] = {}  # by their first element
+        self._written: dict[int, tuple[Sequence[Tensor], Tensor]] = {}
 
-    def split(self, vector: Tensor) -> Sequence[Tensor]:
-        elements = vector.unbind()
-        self._known[id(elements[0])] = (elements, vector)
-        return elements
+    def vector_of(self, values: Sequence[Any]) -> Tensor | None:
+        """The vector whose elements these 0-d tensors are, if they still are."""
+        elements, vector = self._vectors.get(id(values[0]), ((), None))
+        same = len(elements) == len(values) and all(map(is_, elements, values))
+        return vector if same else None
 
-    def joined(self, values: Sequence[Any]) -> Tensor:
-        elements, vector = self._known.get(id(values[0]), ((), None))
-        if vector is not None and len(elements) == len(values) and all(map(is_, elements, values)):
-            return vector
-        device = next(x.device for x in values if isinstance(x, Tensor))
-        dtype = double_dtype(device)
-        # A group that has just been added still has floats.
-        return torch.stack(
-            [
-                x.to(device, dtype) if isinstance(x, Tensor) else upload([x], dtype, device)[0]
-                for x in values
-            ]
-        )
+    def note(self, elements: Sequence[Tensor], vector: Tensor) -> None:
+        self._written[id(elements[0])] = (elements, vector)
+
+    def end_step(self) -> None:
+        self._vectors, self._written = self._written, {}
 
 
 class Cohort(dict[str, Any]):
@@ -57,34 +53,77 @@ class Cohort(dict[str, Any]):
     """
 
     def __init__(
-        self, groups: list[_Group], places: Sequence[int], running: Collection[str], known: Vectors
+        self, groups: list[_Group], places: Sequence[int], running: Collection[str], memory: Memory
     ) -> None:
-        self.places, self._running, self._known = places, running, known
+        self.places, self._running, self._memory = places, running, memory
         self._groups = [*map(groups.__getitem__, places)]
         self._read: _Group = {}
+        self._vectors: dict[str, tuple[Sequence[Tensor], Tensor]] = {}
+        if len(places) > _MANY and len(memory.agreed) > 1:
+            # One visit to each group is several times as fast as one for each option.
+            keys = [*memory.agreed]
+            rows = [*map(itemgetter(*keys), self._groups)]
+            if rows.count(rows[0]) == len(rows):
+                self._read.update(zip(keys, rows[0], strict=True))
+            else:
+                memory.agreed.clear()
 
     def __missing__(self, key: str) -> Any:
         if key not in self._read:
-            self._read[key] = self._merged(key, [*map(itemgetter(key), self._groups)])
+            values = [*map(itemgetter(key), self._groups)]
+            found = self._read[key] = self._merged(key, values)
+            is_option = key not in self._running and not isinstance(found, Tensor)
+            if len(values) > _MANY and is_option and found is values[0]:
+                self._memory.agreed.add(key)
         return self._read[key]
 
-    def write_back(self, device: torch.device, evaluator: Evaluator, written: Vectors) -> None:
-        """A `Scalar` becomes a 0-d tensor in each group."""
+    def write_back(
+        self, device: torch.device, evaluator: Evaluator, inner: Collection[str]
+    ) -> None:
+        """A `Scalar` becomes a 0-d tensor in each group.
+
+        Making those is slow, so among many groups the values in ``inner``, which are no use to a
+        trainer, are overwritten. Any other tensor that was read from a group stays as it was.
+        """
         values = dict(self)
         if formulas := {key: x for key, x in self.items() if isinstance(x, Scalar)}:
             matrix = scalars.evaluate([*formulas.values()], device, evaluator)
-            vectors = matrix.unbind(1) if len(matrix) > 1 else ()
-            for at, first in enumerate(matrix[0].unbind()):
-                key, formula = [*formulas.items()][at]
-                shared = formula.lanes == 1
-                formula.become(first if shared else vectors[at])
-                values[key] = (
-                    first if shared else Column([*written.split(vectors[at])], self.places)
-                )
+            vectors = matrix.T.contiguous().unbind() if len(matrix) > 1 else ()
+            for at, ((key, formula), first) in enumerate(
+                zip(formulas.items(), matrix[0].unbind(), strict=True)
+            ):
+                if formula.lanes == 1:
+                    formula.become(first)
+                    values[key] = first
+                else:
+                    formula.become(vectors[at])
+                    elements = self._elements(key, vectors[at], key in inner)
+                    values[key] = Column([*elements], self.places)
         for key, value in values.items():
             each = value.numbers if isinstance(value, Column) else repeat(value)
             for group, own in zip(self._groups, each, strict=False):
                 group[key] = own
+
+    def _elements(self, key: str, vector: Tensor, may_overwrite: bool) -> Sequence[Tensor]:
+        elements, old = self._vectors.get(key, ((), None))
+        if old is None or len(elements) <= _MANY or old.device != vector.device:
+            elements, old = vector.unbind(), vector
+        elif may_overwrite:
+            old.copy_(vector)
+        elif not (vector.is_cpu and torch.equal(old, vector)):
+            elements, old = vector.unbind(), vector
+        self._memory.note(elements, old)
+        return elements
+
+    def _joined(self, key: str, values: Sequence[Any]) -> Tensor:
+        if (vector := self._memory.vector_of(values)) is not None:
+            self._vectors[key] = (values, vector)
+            return vector
+        device = next(x.device for x in values if isinstance(x, Tensor))
+        dtype = double_dtype(device)
+        # A group that has just been added still has floats.
+        tensors = (x if isinstance(x, Tensor) else upload([x], dtype, device)[0] for x in values)
+        return torch.stack([x.to(device, dtype) for x in tensors])
 
     def _merged(self, key: str, values: Sequence[Any]) -> Any:
         first = values[0]
@@ -94,7 +133,7 @@ class Cohort(dict[str, Any]):
             return [*chain.from_iterable(values)]
         kinds = set(map(type, values))
         if Tensor in kinds and key in self._running:
-            return self._known.joined(values)
+            return self._joined(key, values)
         if kinds <= {tuple, list} and len(set(map(len, values))) == 1:
             return tuple(self._merged(key, each) for each in zip(*values, strict=True))
         if kinds <= {float, int, bool, str} and values.count(first) == len(values):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from itertools import repeat
 from operator import attrgetter, getitem, itemgetter
 from typing import Any
@@ -16,8 +17,7 @@ from stepfuse._state.blocks import Slot
 from .algorithm import Algorithm
 from .cohorts import Cohort, each_apart
 
-# A driver may make a call for each value of a host number.
-_FEW_GROUPS = 4
+_FEW = 4
 
 
 class Planner:
@@ -31,16 +31,23 @@ class Planner:
         self._rates: list[tuple[Sequence[int], list[Any]]] = []
 
     def assign(self, slots: Sequence[Slot], states: Sequence[dict[str, Any]]) -> list[Assignment]:
-        groups, places = self._run.groups, [*map(attrgetter("group"), slots)]
-        phases = [*map(self._algorithm.phase, map(groups.__getitem__, places), slots, states)]
-        if phases.count(phases[0]) == len(phases):
-            self._plan(phases[0], set(places))
-            return [*map(self._known[phases[0]].__getitem__, places)]
+        places = [*map(attrgetter("group"), slots)]
+        phases = self._phases(places, slots, states)
+        distinct = [*dict.fromkeys(phases)]
         wanted: dict[Hashable, set[int]] = defaultdict(set)
-        for phase, place in dict.fromkeys(zip(phases, places, strict=True)):
-            wanted[phase].add(place)
+        if len(distinct) <= _FEW:  # the same groups each time, whose values are ready as vectors
+            some, count = set(places), len(self._run.groups)
+            wanted.update(
+                dict.fromkeys(
+                    distinct, set(range(count)) if _FEW < count < _FEW * len(some) else some
+                )
+            )
+        else:
+            for phase, place in dict.fromkeys(zip(phases, places, strict=True)):
+                wanted[phase].add(place)
+        cohort = cache(self._algorithm.cohort)
         for phase, some in wanted.items():
-            self._plan(phase, some)
+            self._plan(phase, some, lambda places: cohort(tuple(places)))
         return [*map(getitem, map(self._known.__getitem__, phases), places)]
 
     def has_stale_rate(self) -> bool:
@@ -50,7 +57,26 @@ class Planner:
     def _rates_of(self, places: Sequence[int]) -> list[Any]:
         return [*map(itemgetter("lr"), map(self._run.groups.__getitem__, places))]
 
-    def _plan(self, phase: Hashable, wanted: set[int]) -> None:
+    def _phases(
+        self, places: list[int], slots: Sequence[Slot], states: Sequence[dict[str, Any]]
+    ) -> list[Hashable]:
+        algorithm, groups = self._algorithm, self._run.groups
+        if type(algorithm).phase is Algorithm.phase:
+            return [None] * len(slots)
+        if not algorithm.phase_reads:
+            return [*map(algorithm.phase, map(groups.__getitem__, places), slots, states)]
+        columns = [[*map(dict.get, states, repeat(key))] for key in algorithm.phase_reads]
+        keys = columns[0] if len(columns) == 1 else [*zip(*columns, strict=True)]
+        examples = dict(zip(keys, range(len(keys)), strict=True))
+        phases = {
+            key: algorithm.phase(groups[places[at]], slots[at], states[at])
+            for key, at in examples.items()
+        }
+        return [*map(phases.__getitem__, keys)]
+
+    def _plan(
+        self, phase: Hashable, wanted: set[int], cohort_of: Callable[[Sequence[int]], Cohort]
+    ) -> None:
         known = self._known[phase]
         if not (places := sorted(wanted - known.keys() if known else wanted)):
             return
@@ -60,7 +86,7 @@ class Planner:
             coefficients = self._algorithm.coefficients(group, phase)
             return self._variant(group, coefficients), coefficients
 
-        for cohort, (variant, coefficients) in each_apart(self._algorithm.cohort, places, work):
+        for cohort, (variant, coefficients) in each_apart(cohort_of, places, work):
             if coefficients.lanes == 1:
                 known.update(zip(cohort.places, repeat((variant, coefficients, 0))))
             else:
@@ -70,7 +96,8 @@ class Planner:
     def _variant(self, group: Cohort, coefficients: Coefficients) -> Variant:
         algorithm, flags, numbers = self._algorithm, coefficients.flags, coefficients.numbers
         on_host = [name for name, x in numbers.items() if isinstance(x, Column | int | float)]
-        host_numbers = frozenset(on_host if len(self._run.groups) <= _FEW_GROUPS else ())
+        # A driver may make a call for each value of a host number.
+        host_numbers = frozenset(on_host if len(self._run.groups) <= _FEW else ())
         rest = (host_numbers, group["stochastic_rounding"], group["seed"])
         guard = group["skip_nonfinite"]
         key = (*flags.items(), *numbers, guard, rest)

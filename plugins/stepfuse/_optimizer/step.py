@@ -6,8 +6,8 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from itertools import compress, repeat
-from operator import attrgetter, is_, is_not
-from typing import NamedTuple
+from operator import attrgetter, countOf, is_, is_not
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +22,11 @@ from stepfuse._state.blocks import Slot
 from stepfuse._torch import is_sharded
 
 from .algorithm import Algorithm
-from .cohorts import Cohort, Vectors, all_together
+from .cohorts import Cohort, all_together
 from .health import Monitor
 from .planner import Planner
 
-_PARAM, _GRAD, _LAYOUT, _EMPTY = map(attrgetter, ("param", "grad", "layout", "empty"))
+_PARAM, _GRAD, _LAYOUT = map(attrgetter, ("param", "grad", "layout"))
 
 
 class Gradients(NamedTuple):
@@ -59,7 +59,8 @@ class Stepper:
         self._slots: dict[int, Slot] = {}
         self._params: list[Tensor] = []
         self._sizes: list[int] = []
-        self._rows = 0
+        self._rows, self._has_empty_tensors = 0, False
+        self._found: tuple[list[Any], list[dict[str, Any]]] = ([], [])
         self._backend.restart()
         self._open()
 
@@ -80,7 +81,8 @@ class Stepper:
     def untaken(self) -> Gradients:
         self._number_parameters()
         slots = [*self._slots.values()]
-        every = Gradients(slots, [*map(_GRAD, map(_PARAM, slots))])
+        params = self._params if len(self._params) == len(slots) else map(_PARAM, slots)
+        every = Gradients(slots, [*map(_GRAD, params)])
         left = every.where([*map(is_not, every.grads, repeat(None))])
         if not self._taken:
             return left
@@ -93,7 +95,7 @@ class Stepper:
     def update(self, gradients: Gradients) -> None:
         run = self._run
         _refuse_capture(run.name)
-        if [*map(_LAYOUT, gradients.grads)].count(torch.strided) < len(gradients.grads):
+        if countOf(map(_LAYOUT, gradients.grads), torch.strided) < len(gradients.grads):
             slot = gradients.where([x.layout is not torch.strided for x in gradients.grads]).slots[
                 0
             ]
@@ -101,13 +103,13 @@ class Stepper:
                 f"Parameter {slot.index} has a sparse gradient, which {run.name} "
                 "cannot use. Build its embedding with sparse=False."
             )
-        if any(map(_EMPTY, gradients.slots)):
+        if self._has_empty_tensors:
             gradients = gradients.where([not slot.empty for slot in gradients.slots])
         slots, grads = gradients
         self._monitor.observe(slots, grads)
         if not slots:
             return
-        states = [*map(run.optimizer.state.__getitem__, map(_PARAM, slots))]
+        states = self._states_of(slots)
         if not all(states):
             new = [slot.param for slot, state in zip(slots, states, strict=True) if not state]
             for part in self._algorithm.parts:
@@ -137,13 +139,23 @@ class Stepper:
                 group[SKIPPED] = count + group[SKIPPED]
             algorithm.close(groups, sums)
 
-        written = Vectors()
+        inner = set(algorithm.running).difference(*(x.rate_factors for x in algorithm.parts))
         for cohort in all_together(algorithm.cohort, len(sizes), advance):
-            cohort.write_back(device, self._backend.evaluator(device), written)
-        algorithm.vectors = written
+            cohort.write_back(device, self._backend.evaluator(device), inner)
+        algorithm.memory.end_step()
         self._backend.end_step()
         self._open()
         self._monitor.end_step()
+
+    def _states_of(self, slots: list[Slot]) -> list[dict[str, Any]]:
+        """A tensor's hash runs in Python, so a step that is like the last looks nothing up."""
+        state = self._run.optimizer.state
+        if 2 * len(slots) < len(state):
+            return [*map(state.__getitem__, map(_PARAM, slots))]
+        found, given = self._found, [*slots, *state, *state.values()]
+        if len(given) != len(found[0]) or not all(map(is_, given, found[0])):
+            found = self._found = (given, [*map(state.__getitem__, map(_PARAM, slots))])
+        return found[1]
 
     def _open(self) -> None:
         self._taken: dict[Slot, weakref.ref[Tensor]] = {}
@@ -167,6 +179,7 @@ class Stepper:
             if slot is None or (slot.index, slot.group) != (index, group):
                 slot = Slot(param, index, group, param.numel() == 0, is_sharded(param))
             self._slots.setdefault(id(param), slot)
+        self._has_empty_tensors = any(slot.empty for slot in self._slots.values())
 
 
 def _lanes(totals: Tensor, places: Sequence[int]) -> list[Scalar]:

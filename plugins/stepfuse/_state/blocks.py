@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, is_, itemgetter
+from itertools import chain
+from operator import attrgetter, countOf, is_, itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -17,7 +18,7 @@ from stepfuse._language.trace import StateKey, StateSpec, Trace
 #: Takes some of a list's items.
 Picker: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
-_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
+_KIND = attrgetter("shape", "dtype", "device")
 
 
 @dataclass(eq=False, slots=True)
@@ -39,10 +40,12 @@ def picker(places: Sequence[int]) -> Picker:
     return itemgetter(slice(run.start, run.stop)) if [*run] == [*places] else itemgetter(*places)
 
 
-def _entries(states: Sequence[dict[str, Any]], key: StateKey) -> Iterator[Tensor]:
-    if isinstance(key, str):
-        return map(itemgetter(key), states)
-    return (state[key[0]][key[1]] for state in states)
+def _entries(states: Sequence[dict[str, Any]], keys: list[Any]) -> Iterator[Tensor]:
+    """On a GPU this is much of a LoRA's step, so where it can, it leaves the loop to `map`."""
+    if not keys or tuple in map(type, keys):
+        return (x[k] if isinstance(k, str) else x[k[0]][k[1]] for x in states for k in keys)
+    entries = map(itemgetter(*keys), states)
+    return chain.from_iterable(entries) if len(keys) > 1 else entries
 
 
 def _read(state: dict[str, Any], key: StateKey) -> Tensor | None:
@@ -71,6 +74,10 @@ class Block:
         self.stacks: dict[StateKey, Tensor] = {}
         #: Of each row of each stack.
         self.addresses: dict[StateKey, list[int]] = {}
+        #: Stands for the present stacks in a cache, without keeping them alive.
+        self.version = object()
+        #: The last trace that was found to lack nothing.
+        self.provided_for: Trace | None = None
 
     def __len__(self) -> int:
         return len(self._params)
@@ -108,6 +115,7 @@ class Block:
             view.copy_(entry.reshape(view.shape))
         for state, view in zip(self.states, views, strict=True):
             _write(state, key, view)
+        self.version, self.provided_for = object(), None
         self.stacks[key] = stack.view(len(self), *spec.shape)
         self.addresses[key] = [view.data_ptr() for view in views]
 
@@ -125,7 +133,8 @@ class Members:
         self.sharded = slots[0].sharded
         self._block, self.rows = slots[0].block, [slot.row for slot in slots]
         self._pick: Picker | None = None
-        #: Stands for these rows of this block in a cache, without keeping them alive.
+        self._expected: tuple[object, list[int]] | None = None
+        #: Stands for these parameters in a cache.
         self.token = object()
 
     def __len__(self) -> int:
@@ -145,34 +154,37 @@ class Members:
     def addresses(self, key: StateKey) -> Sequence[int]:
         return self._own(self.block.addresses[key])
 
-    def are_in_place(self) -> bool:
-        """False once a host has moved or cast a parameter, or some of its state has gone."""
+    def are_of_their_kind(self) -> bool:
+        """False once a host has moved or cast a parameter."""
+        kind = (self.block.shape, self.block.dtype, self.block.device)
+        return countOf(map(_KIND, self.params), kind) == len(self)
+
+    def has_state_in_place(self) -> bool:
+        """False once a host has replaced or dropped some."""
         if (block := self._block) is None:
             return False
-        # On a GPU this is much of a LoRA's step, so the loops are left to `map`.
-        for read, kind in ((_SHAPE, block.shape), (_DTYPE, block.dtype), (_DEVICE, block.device)):
-            if [*map(read, self.params)].count(kind) < len(self):
+        if self._expected is None or self._expected[0] != block.version:
+            if not all(map(is_, self.states, self._own(block.states))):
                 return False
-        if not all(map(is_, self.states, self._own(block.states))):
-            return False
+            rows = zip(*map(self.addresses, block.addresses), strict=True)
+            self._expected = (block.version, [*chain.from_iterable(rows)])
         try:
-            return all(
-                [*map(Tensor.data_ptr, _entries(self.states, key))] == [*self.addresses(key)]
-                for key in block.addresses
-            )
-        except LookupError:
+            entries = _entries(self.states, [*block.addresses])
+            return [*map(Tensor.data_ptr, entries)] == self._expected[1]
+        except (LookupError, TypeError):
             return False
 
     def move_to_new_block(self) -> None:
         """Their state is copied there when it is next provided."""
-        self._block, self._pick, self.token = Block(self.params, self.states), None, object()
+        self._block, self._pick = Block(self.params, self.states), None
         self.rows = [*range(len(self))]
         for row, slot in enumerate(self.slots):
             slot.block, slot.row = self._block, row
 
     def provide(self, trace: Trace) -> None:
         """Make the state that ``trace`` declares."""
-        if not self.block.lacks(trace):
+        if trace is self.block.provided_for or not self.block.lacks(trace):
+            self.block.provided_for = trace
             return
         if len(self) < len(self.block):  # the other rows may follow another group's options
             self.move_to_new_block()

@@ -132,7 +132,8 @@ def _fit(q: Tensor, a: Tensor, b: Tensor, rate: Tensor) -> None:
     """With E = AAᵀ and F = BBᵀ: Q <- Q - rate * triu(E - F) Q / bound(E + F)."""
     if q.shape[1] <= 2 * a.shape[2]:
         e, f = matmul(a, a.mT), matmul(b, b.mT)
-        steps = (e - f).triu_().div_(_bound(e + f) + TINY).mul_(rate)
+        scale = rate / (_bound(e + f) + TINY)
+        steps = e.sub_(f).triu_().mul_(scale)
         for piece, step in _pieces(q, steps):
             _descend(piece, step)
     else:
@@ -147,16 +148,19 @@ def _descend(q: Tensor, step: Tensor) -> None:
     q.sub_(matmul(step, q.to(step.dtype)))
 
 
-def _longest_row(x: Tensor, squared_norms: Tensor) -> Tensor:
-    """The row of x at the largest of ``squared_norms``, as a column."""
-    return x.gather(1, squared_norms.argmax(1, keepdim=True).expand(-1, 1, x.shape[2])).mT
+def _longest_row(x: Tensor, norms: Tensor) -> Tensor:
+    """The row of x at the largest of ``norms``, as a column."""
+    return x.gather(1, norms.argmax(1, keepdim=True).expand(-1, 1, x.shape[2])).mT
 
 
 def _bound(t: Tensor) -> Tensor:
-    """A cheap lower bound on the spectral norm of a Gram matrix, by one power iteration."""
-    largest = t.amax((1, 2), keepdim=True)
-    h = t / largest.clamp_min(TINY)
-    x = matmul(h, _longest_row(h, row_sums(h * h)))
+    """A cheap lower bound on the spectral norm of a Gram matrix, by one power iteration.
+
+    It overwrites ``t``.
+    """
+    largest = t.diagonal(0, 1, 2).amax(1).view(-1, 1, 1)
+    h = t.div_(largest.clamp_min(TINY))
+    x = matmul(h, _longest_row(h, torch.linalg.vector_norm(h, dim=2, keepdim=True)))
     return largest * norm(matmul(h, x)) / norm(x).clamp_min(TINY)
 
 

@@ -21,6 +21,7 @@ from .rule import update
 
 
 class ProdigyScheduleFreeAlgorithm(Algorithm):
+    phase_reads = ("zero_start",)
     uses = (step_size.StepSize, Conflicts, average.ScheduleFree, distance.Distance)
     sums = ("a", "b", "moved")
     running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step

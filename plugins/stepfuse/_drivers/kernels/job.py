@@ -21,21 +21,15 @@ from .segments import Segment
 class Job:
     def __init__(self, route: Route, batch: Batch) -> None:
         self.route, self.batch, self.members = route, batch, batch.members
-        self.device, size = batch.members.block.device, route.trace.param.size
+        self.device, size = batch.members.block.device, route.plans[0].load.elements
         self.elements = size * len(batch.grads)
         self.temporaries: dict[StateKey, Tensor] = {}
-        if [*map(Tensor.numel, batch.grads)].count(size) < len(batch.grads):
-            raise RuntimeError(
-                f"A parameter of shape {route.trace.true_shape} has a gradient of another size. "
-                "Its data was replaced after backward: set its grad to None when you do that."
-            )
-        tilings = [plan.tiling for plan in route.plans]
-        self._alignment = max(x.geometry.alignment if x.vectorised else 1 for x in tilings)
         self._tensors = [*batch.members.params, *batch.grads]
         self._copies: dict[int, Tensor] = {}
         #: Those of the weights, and then those of the gradients.
         self.addresses = [*map(Tensor.data_ptr, self._tensors)]
-        self._fits = self._can_use(self._tensors, self.addresses)
+        dense = batch.dense or all(map(Tensor.is_contiguous, self._tensors))
+        self._fits = dense and self._can_use(self.addresses)
 
     @property
     def needs_memory(self) -> bool:
@@ -46,7 +40,7 @@ class Job:
         if self._fits:
             return
         for at, tensor in enumerate(self._tensors):
-            if not self._can_use([tensor], [self.addresses[at]]):
+            if not (tensor.is_contiguous() and self._can_use([self.addresses[at]])):
                 self._copies[at] = torch.empty(tensor.shape, dtype=tensor.dtype, device=self.device)
                 self.addresses[at] = self._copies[at].data_ptr()
         copy_each([*self._copies.values()], [self._tensors[at] for at in self._copies])
@@ -78,10 +72,8 @@ class Job:
         torch.autograd.graph.increment_version(self.members.params)
         self._copies, self.temporaries = {}, {}
 
-    def _can_use(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> bool:
-        return (
-            all(map(Tensor.is_contiguous, tensors))
-            and (self._alignment == 1 or math.gcd(*addresses) % self._alignment == 0)
-            # A tensor may have no memory of its own. Only torch knows what that means.
-            and (all(addresses) or self.device.type == "meta")
-        )
+    def _can_use(self, addresses: Sequence[int]) -> bool:
+        alignment = self.route.alignment
+        aligned = alignment == 1 or math.gcd(*addresses) % alignment == 0
+        # A tensor may have no memory of its own. Only torch knows what that means.
+        return aligned and (all(addresses) or self.device.type == "meta")

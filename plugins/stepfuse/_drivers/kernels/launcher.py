@@ -6,6 +6,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import accumulate
+from operator import itemgetter
 from typing import TypeAlias
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from stepfuse._devices import chunk_elements
 from stepfuse._drivers.recent import Recent
 from stepfuse._drivers.sums import Sums
-from stepfuse._drivers.tasks import Assignment, Coefficients
+from stepfuse._drivers.tasks import Coefficients
 from stepfuse._language import scalars
 from stepfuse._language.operations import Op
 
@@ -85,10 +86,7 @@ class Launcher:
         self._numbers.clear()
 
     def _launch(self, alike: _Alike, sums: Sums) -> None:
-        key = tuple(
-            (plan, job.members.token, *(rows[0] for rows in job.members.block.addresses.values()))
-            for plan, job in alike
-        )
+        key = tuple((plan, job.members.token, job.members.block.version) for plan, job in alike)
         table, row = self._tables.get(key) or self._tables.keep(key, _Table(alike)), 0
         for plan, job in alike:
             count, states = len(job.members), plan.trace.states
@@ -106,21 +104,15 @@ class Launcher:
             row += count
         table.launch.run(table.tensor, sums.ledger(job.device))
 
-    def _number_addresses(self, target: Target, job: Job) -> list[int]:
-        rows: dict[Coefficients, tuple[int, int]] = {}
-
-        def address(assignment: Assignment) -> int:
-            _, coefficients, lane = assignment
-            if coefficients not in rows:
-                numbers = self._placed(target, coefficients, job.device)
-                rows[coefficients] = (numbers.data_ptr(), numbers.stride(0) * numbers.itemsize)
-            start, size = rows[coefficients]
-            return start + lane * size
-
-        assignments = job.batch.assignments
-        if job.batch.is_uniform():
-            return [address(assignments[0])] * len(assignments)
-        return [*map(address, assignments)]
+    def _number_addresses(self, target: Target, job: Job) -> Iterable[int]:
+        batch, rows = job.batch, {}
+        distinct = batch.assignments[:1] if batch.is_uniform() else batch.assignments
+        for coefficients in set(map(itemgetter(1), distinct)):
+            numbers = self._placed(target, coefficients, job.device)
+            start, size = numbers.data_ptr(), numbers.stride(0) * numbers.itemsize
+            rows[coefficients] = range(start, start + len(numbers) * size, size)
+        addresses = array("q", [rows[coefficients][lane] for _, coefficients, lane in distinct])
+        return addresses * (len(batch.assignments) // len(distinct))
 
     def _placed(self, target: Target, coefficients: Coefficients, device: torch.device) -> Tensor:
         if (coefficients, device) not in self._numbers:

@@ -63,11 +63,15 @@ class Plan:
         return plan
 
 
-class Route(NamedTuple):
+class Route:
     """A whole rule, and a plan for each of its segments."""
 
-    trace: Trace
-    plans: tuple[Plan, ...]
+    def __init__(self, trace: Trace, plans: tuple[Plan, ...]) -> None:
+        self.trace, self.plans = trace, plans
+        #: In bytes, of the weights and gradients.
+        self.alignment = max(
+            x.tiling.geometry.alignment if x.tiling.vectorised else 1 for x in plans
+        )
 
 
 @lru_cache(2048)

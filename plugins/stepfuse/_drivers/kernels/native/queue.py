@@ -116,12 +116,16 @@ class Queue:
             load, regions = loads[row], range(firsts[row], firsts[row + 1])
             if count > 1 and not tasks and load.regions > 1 and 2 * count * load.elements > left:
                 left -= load.elements
-                for address, sweeps in self._stages:
-                    programs = regions if sweeps else [row]
-                    yield _Round([[(address, at, at + 1)] for at in programs], count, 0)
+                for calls in self._calls(row, regions):
+                    yield _Round([[call] for call in calls], count, 0)
             else:
-                own = ((row, row + 1), (regions.start, regions.stop))
-                tasks.append([(address, *own[sweeps]) for address, sweeps in self._stages])
+                tasks.append([call for calls in self._calls(row, regions) for call in calls])
                 room = max(room, load.scratch)
         if tasks:
             yield _Round(tasks, count, room)
+
+    def _calls(self, row: int, regions: range) -> Iterator[list[_Call]]:
+        """For each stage. A sweep starts where the last one ended, which is still in the cache."""
+        for address, sweeps in self._stages:
+            yield [(address, at, at + 1) for at in (regions if sweeps else [row])]
+            regions = regions[::-1] if sweeps else regions
