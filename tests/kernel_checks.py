@@ -61,7 +61,9 @@ def follows_torch(name, dtype, device, shapes=None, backend="triton"):
         params = cases.parameters(shapes or TILED[backend], dtype, device)
         params[-1].data.zero_()  # as a LoRA's up-projection starts
         start = copy.deepcopy(params)
-        optimizer = ALL[name](params, backend=each, stochastic_rounding=False)
+        # Muon's iteration rounds to bfloat16, which would magnify a last bit of its input.
+        wide = {"stats_dtype": torch.float32} if ALL[name].keywords.get("use_muon_pp") else {}
+        optimizer = ALL[name](params, backend=each, stochastic_rounding=False, **wide)
         for step in range(3):
             for index, param in enumerate(params):
                 param.grad = cases.gradient(start[index], index, step)

@@ -22,15 +22,19 @@ def thorough_unless(quick, *values, **options):
     return pytest.param(*values, marks=() if quick else pytest.mark.thorough, **options)
 
 
-def _each(table, quick, quick_at_length=ALL):
-    """Triton is interpreted, so only the optimizers in ``quick`` use it in CI."""
-    runs = []
+def _each(table, quick=ALL, interpreted=QUICK_KERNELS):
+    """Native kernels are compiled for each set of options, and Triton's are interpreted.
+
+    So of the ``quick`` ones, `make test` has only the defaults on the first, and ``interpreted`` on
+    the second. CI adds every option on the first, in tests that are ``interpreted`` at all.
+    """
+    runs, slow = [], [pytest.mark.thorough]
     for name, make in table.items():
-        marks = {"native": [] if name in quick_at_length else [pytest.mark.thorough]}
-        marks["torch"] = marks["native"] or ([] if name in PLAIN else TELLING)
-        marks["triton"] = SLOW_KERNELS
-        if name in quick:
-            marks["triton"] = [pytest.mark.kernels, *(() if name in QUICK_KERNELS else TELLING)]
+        marks = {"torch": [] if name in quick else slow}
+        marks["native"] = marks["torch"] or (
+            [] if name in PLAIN else TELLING if interpreted else slow
+        )
+        marks["triton"] = [pytest.mark.kernels] if name in interpreted else SLOW_KERNELS
         for backend, each in marks.items():
             run = partial(make, backend=backend)
             runs.append(pytest.param(run, id=f"{name}-{backend}", marks=each))
@@ -42,12 +46,12 @@ def _in_torch(table):
     return pytest.mark.parametrize("make", makers, ids=table)
 
 
-each_optimizer = _each(PLAIN, quick=PLAIN)
-each_variant = _each(ALL, quick=PLAIN)
+each_optimizer = _each(PLAIN)
+each_variant = _each(ALL)
 # For tests of many steps or many elements.
-each_optimizer_at_length = _each(PLAIN, quick=())
-each_variant_at_length = _each(ALL, quick=())
-each_variant_at_most_length = _each(ALL, quick=(), quick_at_length=PLAIN)
+each_optimizer_at_length = _each(PLAIN, interpreted=())
+each_variant_at_length = _each(ALL, interpreted=())
+each_variant_at_most_length = _each(ALL, quick=PLAIN, interpreted=())
 # For tests of the torch driver itself.
 each_optimizer_in_torch = _in_torch(PLAIN)
 each_variant_in_torch = _in_torch(ALL)

@@ -7,13 +7,12 @@ from marks import SLOW_KERNELS, TELLING
 from recorded import CASES, maker
 from traces import replay
 
-_TELLING = ("bf16", "missing_grads")
+_QUICK, _TELLING = ("pp2-base", "nag-base"), ("kron-base",)
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 
 def on_triton(name):
-    kind = name.partition("-")[2]
-    marks = [] if kind == "base" else TELLING if kind in _TELLING else [pytest.mark.thorough]
+    marks = [] if name in _QUICK else TELLING if name in _TELLING else [pytest.mark.thorough]
     return pytest.param(name, "triton", marks=[pytest.mark.kernels, *marks])
 
 
@@ -25,7 +24,14 @@ def test_matches_the_release(name, backend):
     assert replay.compare(case, replay.replay(case, maker(case, backend=backend))) == []
 
 
-@pytest.mark.parametrize("backend", ["torch", "native", pytest.param("triton", marks=SLOW_KERNELS)])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "torch",
+        pytest.param("native", marks=pytest.mark.thorough),
+        pytest.param("triton", marks=SLOW_KERNELS),
+    ],
+)
 @pytest.mark.parametrize("name", WIDE)
 def test_matches_the_release_with_wide_statistics(name, backend):
     case = CASES[name]

@@ -12,7 +12,7 @@ import torch
 import cases
 import stepfuse
 from cases import PLAIN, assert_same, run, snapshot
-from marks import thorough_unless
+from marks import QUICK_KERNELS, thorough_unless
 from stepfuse._drivers.kernels import plan, trial
 from stepfuse._drivers.kernels.native import printer as native_printer
 from stepfuse._drivers.kernels.triton import printer, runtime
@@ -58,7 +58,7 @@ def python(code, **environment):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", cases.ALL)
+@pytest.mark.parametrize("name", [thorough_unless(x in PLAIN, x) for x in cases.ALL])
 def test_auto_takes_the_native_kernels_on_a_cpu(name, dtype, caplog):
     assert_same(trained(name, dtype), trained(name, dtype, backend="native"))
     assert not caplog.records
@@ -66,7 +66,9 @@ def test_auto_takes_the_native_kernels_on_a_cpu(name, dtype, caplog):
 
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", [thorough_unless(x in PLAIN, x) for x in cases.ALL])
+@pytest.mark.parametrize(
+    "name", [thorough_unless(x in (*QUICK_KERNELS, "auto"), x) for x in cases.ALL]
+)
 def test_auto_takes_sound_kernels_on_a_gpu(name, dtype, caplog):
     shapes = [(40, 16) if dtype == torch.float32 else (5, 33)]
     assert_same(trained(name, dtype, shapes), trained(name, dtype, shapes, backend="triton"))

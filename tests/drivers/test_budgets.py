@@ -13,13 +13,15 @@ import shape_sets
 import stepfuse
 import traffic
 from cases import state_bytes
-from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch
+from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch, thorough_unless
 from metering import second_step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
 
 
-@pytest.mark.parametrize("name", [name for name in shape_sets.SETS if "lora" in name])
+@pytest.mark.parametrize(
+    "name", [thorough_unless(x == "sd15_lora_r16", x) for x in shape_sets.SETS if "lora" in x]
+)
 def test_operations_in_eight_steps_of_auto(name):
     meter = second_step(stepfuse.Auto, shape_sets.shapes(name), steps=8)
     print(f"{meter.ops / 8:.0f} operations a step")
@@ -88,7 +90,9 @@ def test_state_is_no_larger_than_the_published_optimizers(ours, theirs, dtype):
     assert 0 < sizes[0] <= sizes[1]
 
 
-@pytest.mark.parametrize("name", ["adamw", "prodigy", "auto"])
+@pytest.mark.parametrize(
+    "name", [thorough_unless(x != "auto", x) for x in ("adamw", "prodigy", "auto")]
+)
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_fusing_a_lora_takes_at_most_twice_the_launches(name, backend):
     make, shapes = cases.PLAIN[name], shape_sets.shapes("sdxl_lora_r32")

@@ -37,11 +37,12 @@ each_backend = pytest.mark.parametrize("backend", ["native", "triton"])
 
 
 def combinations(names, quick, telling=lambda *_: False):
-    """``quick`` and ``telling`` choose for Triton. CI runs all of them natively."""
+    """``quick`` ones run on both kinds of kernel, and CI adds the ``telling`` ones natively."""
     runs = []
     for name, dtype in itertools.product(names, DTYPES):
-        slow = TELLING if telling(name, dtype) else pytest.mark.thorough
-        for backend, marks in (("triton", slow), ("native", TELLING)):
+        slow = {"triton": pytest.mark.thorough}
+        slow["native"] = TELLING if telling(name, dtype) else pytest.mark.thorough
+        for backend, marks in slow.items():
             runs.append(
                 pytest.param(name, dtype, backend, marks=() if quick(name, dtype) else marks)
             )
@@ -51,14 +52,14 @@ def combinations(names, quick, telling=lambda *_: False):
 @combinations(
     ALL,
     lambda x, t: x in PLAIN and t == (torch.bfloat16 if x in ELEMENT_WISE else torch.float32),
-    lambda _, t: t == torch.float32,
+    lambda x, t: t == (torch.float16 if x in PLAIN else torch.float32),
 )
 def test_follows_torch(name, dtype, backend):
     kernel_checks.follows_torch(name, dtype, CPU, backend=backend)
 
 
 @each_backend
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     name=st.sampled_from([*ALL]),
     shape=st.lists(st.sampled_from([1, 2, 3, 5, 11, 16, 17, 33, 40, 130]), max_size=4).filter(

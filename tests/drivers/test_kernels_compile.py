@@ -63,12 +63,15 @@ def assert_well_compiled(wanted, architecture):
 
 
 @pytest.mark.parametrize(
-    "architecture",
-    [pytest.param(x, marks=TELLING if x == 89 else pytest.mark.thorough) for x in ARCHITECTURES],
+    ("architecture", "names"),
+    [
+        pytest.param(89, ["AdamW", "Prodigy + Schedule-Free"], marks=TELLING),
+        *(pytest.param(x, traffic.OPTIMIZERS, marks=pytest.mark.thorough) for x in ARCHITECTURES),
+    ],
 )
-def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture):
+def test_the_default_kernels_for_sdxl_load_vectors_and_do_not_spill(architecture, names):
     wanted = {}
-    for make in traffic.OPTIMIZERS.values():
+    for make in map(traffic.OPTIMIZERS.get, names):
         wanted |= kernels(make, shape_sets.shapes("sdxl_lora_r32"), torch.float32)
         wanted |= kernels(make, shape_sets.shapes("sdxl_unet_full"), torch.bfloat16)
     print(len(wanted), "kernels")

@@ -43,9 +43,9 @@ def test_the_eager_driver_on_tensors_larger_than_a_chunk(seeds, monkeypatch):
 @pytest.mark.parametrize(
     ("seeds", "shapes"),
     [
-        pytest.param(range(60), random_rules.SHAPES, marks=pytest.mark.kernels),
+        pytest.param(range(30), random_rules.SHAPES, marks=pytest.mark.kernels),
         pytest.param(range(6), TILED, marks=pytest.mark.kernels),
-        pytest.param(range(60, 600), random_rules.SHAPES, marks=SLOW_KERNELS),
+        pytest.param(range(30, 600), random_rules.SHAPES, marks=SLOW_KERNELS),
         pytest.param(range(6, 100), TILED, marks=SLOW_KERNELS),
     ],
 )
@@ -57,10 +57,10 @@ def test_the_kernels(seeds, shapes):
 @pytest.mark.parametrize(
     ("seeds", "shapes"),
     [
-        (range(80), random_rules.SHAPES),
-        (range(20), IN_REGIONS),
-        pytest.param(range(80, 1000), random_rules.SHAPES, marks=pytest.mark.thorough),
-        pytest.param(range(20, 300), IN_REGIONS, marks=pytest.mark.thorough),
+        (range(50), random_rules.SHAPES),
+        (range(12), IN_REGIONS),
+        pytest.param(range(50, 1000), random_rules.SHAPES, marks=pytest.mark.thorough),
+        pytest.param(range(12, 300), IN_REGIONS, marks=pytest.mark.thorough),
     ],
 )
 def test_the_native_kernels(seeds, shapes):

@@ -1,6 +1,7 @@
 """`step`, `step_param` and the hooks agree bit for bit, whatever the batches are."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -54,6 +55,15 @@ def test_every_way_of_stepping_at_real_sizes(make, dtype):
     want = trained(make, shapes, dtype, "step")
     assert_same(trained(make, shapes, dtype, "step_param", 1), want)
     assert_same(trained(make, shapes, dtype, "hooks", 2, bucket_size=300_000), want)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("name", ["auto", "kron", "prodigy-1.9-muon"])
+def test_matrices_in_blocks_and_on_both_sides_of_the_size_that_is_batched(name, threads):
+    torch.set_num_threads(threads)
+    shapes = [(300, 258), (258, 270), (272, 128), (640, 4), (8, 640), (80, 24, 3, 3)] * 4
+    make = partial(trained, cases.ALL[name], sorted(shapes), torch.float32, steps=2)
+    assert_same(make("step_param", 1), make("step"))
 
 
 @settings(max_examples=60)

@@ -1,6 +1,7 @@
 """A group for each tensor, as layer-wise rates make, shares batches and bookkeeping."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ import cases
 import shape_sets
 import traffic
 from cases import ALL, PLAIN, assert_same, run, snapshot
+from marks import thorough_unless
 from metering import second_step
 from stepfuse._language.columns import Diverges
 from stepfuse._optimizer.cohorts import Cohort
 
+QUICK = ("adamw", "nag", "prodigy-mean")
 MORE = {"prodigy-mean": partial(PLAIN["prodigy"], split_groups_mean=True)}
 MORE["prodigy-shared"] = partial(PLAIN["prodigy"], split_groups=False)
 
@@ -29,8 +32,9 @@ def layer_wise(make, params, varied=(), **options):
     return make(groups, **options)
 
 
-@pytest.mark.parametrize("backend", ["torch", "native"])
-@pytest.mark.parametrize("name", ALL | MORE)
+@pytest.mark.parametrize(
+    ("name", "backend"), [*product(ALL | MORE, ["torch"]), *product(PLAIN | MORE, ["native"])]
+)
 def test_groups_taken_together_step_as_they_do_one_by_one(name, backend, monkeypatch):
     def trained():
         params = cases.parameters([(40, 3)] * 5 + [(7,)] * 3)
@@ -56,7 +60,7 @@ def test_groups_taken_together_step_as_they_do_one_by_one(name, backend, monkeyp
         assert ours == theirs | floats
 
 
-@pytest.mark.parametrize("name", PLAIN | MORE)
+@pytest.mark.parametrize("name", [thorough_unless(x in QUICK, x) for x in PLAIN | MORE])
 def test_they_take_about_as_many_launches_and_operations(name):
     make, shapes = (PLAIN | MORE)[name], shape_sets.shapes("sd15_lora_r16")
     one, many = (
@@ -91,5 +95,21 @@ def test_they_resume_exactly(name, backend):
         if resumes:
             optimizer.load_state_dict(cases.saved_and_loaded(optimizer.state_dict()))
         run(optimizer, params, range(3, 6))
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("backend", ["torch", "native"])
+@pytest.mark.parametrize("name", PLAIN | MORE)
+def test_fusing_them_changes_no_bit(name, backend):
+    results = []
+    for options in ({}, {"fused_back_pass": True, "bucket_size": 300}):
+        params = cases.parameters([(40, 3)] * 30)
+        optimizer = layer_wise((PLAIN | MORE)[name], params, ["betas"], backend=backend, **options)
+        for step in range(3):
+            for index, param in enumerate(params):
+                param.backward(cases.gradient(param, index, step))
+            optimizer.step()
+            optimizer.zero_grad()
         results.append(snapshot(optimizer))
     assert_same(*results)

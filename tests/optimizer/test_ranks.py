@@ -4,6 +4,7 @@ import copy
 import math
 import os
 import traceback
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +13,15 @@ from torch import nn
 
 import cases
 import stepfuse
-from cases import ALL, PLAIN, assert_same
+from cases import PLAIN, assert_same
 from forking import ranks_on_loopback, run_ranks
 from marks import TELLING, telling
 
+# Every rank of every test would compile its own kernels, so only AdamW and the flagship use them.
+ALL = {
+    name: make if name in ("adamw", "prodigy") else partial(make, backend="torch")
+    for name, make in cases.ALL.items()
+}
 MATRIX_ALGEBRA = ["auto", "kron", "prodigy-1.9-muon"]
 SHARDABLE = [
     name
@@ -362,7 +368,7 @@ def _refusals():
             build("fsdp", name)
     columns = distribute_tensor(torch.ones(4, 4), init_device_mesh("cpu", (2,)), [Shard(1)])
     with pytest.raises(ValueError, match="whole rows"):
-        PLAIN["nag"]([nn.Parameter(columns)])
+        ALL["nag"]([nn.Parameter(columns)])
 
     for own_hooks in (False, True):
         model, optimizer = build("ddp", "nag", fused_back_pass=not own_hooks)
@@ -393,10 +399,10 @@ def _flat_shards():
     for originals in (False, True):
         for name in ("prodigy", "adafactor", "kron"):
             with pytest.raises(ValueError, match="flat shards"):
-                PLAIN[name](flat(originals).parameters())
+                ALL[name](flat(originals).parameters())
         for name in ("classic", "adan", "nag", "adamw", "lion"):
             model, whole = flat(originals), Model()
-            optimizer, reference = PLAIN[name](model.parameters()), PLAIN[name](whole.parameters())
+            optimizer, reference = ALL[name](model.parameters()), ALL[name](whole.parameters())
             train(model, optimizer, range(6))
             train(whole, reference, range(6), alone=True)
             assert step_sizes(optimizer) == pytest.approx(step_sizes(reference), rel=1e-4)

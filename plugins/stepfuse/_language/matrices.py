@@ -45,7 +45,11 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     elif not a.is_cpu:
         result = torch.matmul(a, b) if a.ndim > 3 else torch.bmm(a, b)
     elif rows * inner * columns > _SMALL_PRODUCT or columns == 1:
-        result = _one_at_a_time(torch.mm, a, b, out)
+        if out is not None and _is_aligned(out):
+            result = out
+        else:
+            result = _aligned_empty(a, *a.shape[1:-1], columns)
+        _one_at_a_time(torch.mm, a, b, result)
     else:
         count = math.prod(a.shape[:-2])
         result = torch.bmm(_padded(a), _padded(b))
@@ -99,11 +103,7 @@ def _padded(x: Tensor) -> Tensor:
     return padded
 
 
-def _one_at_a_time(
-    routine: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None
-) -> Tensor:
-    if out is None or not _is_aligned(out):
-        out = _aligned_empty(a, *a.shape[1:-1], b.shape[-1])
+def _one_at_a_time(routine: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor) -> Tensor:
     for x, y, result in zip(*map(_matrices, (_aligned(a), _aligned(b), out)), strict=True):
         routine(x, y, out=result)
     return out

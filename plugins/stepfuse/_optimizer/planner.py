@@ -33,15 +33,13 @@ class Planner:
     def assign(self, slots: Sequence[Slot], states: Sequence[dict[str, Any]]) -> list[Assignment]:
         places = [*map(attrgetter("group"), slots)]
         phases = self._phases(places, slots, states)
-        distinct = [*dict.fromkeys(phases)]
         wanted: dict[Hashable, set[int]] = defaultdict(set)
-        if len(distinct) <= _FEW:  # the same groups each time, whose values are ready as vectors
+        if len(distinct := dict.fromkeys(phases)) <= _FEW:
             some, count = set(places), len(self._run.groups)
-            wanted.update(
-                dict.fromkeys(
-                    distinct, set(range(count)) if _FEW < count < _FEW * len(some) else some
-                )
-            )
+            # The running values of all the groups are ready as vectors, and a part's are not.
+            if _FEW < count < _FEW * len(some):
+                some = set(range(count))
+            wanted.update(dict.fromkeys(distinct, some))
         else:
             for phase, place in dict.fromkeys(zip(phases, places, strict=True)):
                 wanted[phase].add(place)

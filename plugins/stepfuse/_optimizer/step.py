@@ -26,7 +26,7 @@ from .cohorts import Cohort, all_together
 from .health import Monitor
 from .planner import Planner
 
-_PARAM, _GRAD, _LAYOUT = map(attrgetter, ("param", "grad", "layout"))
+_PARAM, _GRAD, _LAYOUT = map(attrgetter, ("param", "param.grad", "layout"))
 
 
 class Gradients(NamedTuple):
@@ -81,8 +81,7 @@ class Stepper:
     def untaken(self) -> Gradients:
         self._number_parameters()
         slots = [*self._slots.values()]
-        params = self._params if len(self._params) == len(slots) else map(_PARAM, slots)
-        every = Gradients(slots, [*map(_GRAD, params)])
+        every = Gradients(slots, [*map(_GRAD, slots)])
         left = every.where([*map(is_not, every.grads, repeat(None))])
         if not self._taken:
             return left

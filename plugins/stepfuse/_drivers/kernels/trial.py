@@ -74,7 +74,8 @@ def _shrunk(shape: Shape) -> Shape:
 
 
 def _agrees(request: Request, plan: Plan, device: torch.device) -> bool:
-    batch, wanted = _made_up(request, plan, device)
+    with torch.device("cpu"):  # whatever the user's default is
+        batch, wanted = _made_up(request, plan, device)
     sums = Sums(request.rule.sums)
     sums.rows = len(wanted)
     Launcher().run([Job(Route(plan.trace, (plan.alone(),)), batch)], sums)
@@ -101,7 +102,7 @@ def _made_up(request: Request, plan: Plan, device: torch.device) -> tuple[Batch,
     trace, rule, generator = plan.trace, request.rule, torch.Generator().manual_seed(0)
 
     def draw(shape: Shape, low: float, high: float, dtype: torch.dtype) -> Tensor:
-        drawn = torch.empty(shape, dtype=torch.float32, device="cpu")
+        drawn = torch.empty(shape, dtype=torch.float32)
         return drawn.uniform_(low, high, generator=generator).to(dtype)
 
     params = [draw(trace.true_shape, -0.5, 0.1, trace.dtype) for _ in range(2)]
