@@ -99,6 +99,8 @@ class Cohort(dict[str, Any]):
                     formula.become(vectors[at])
                     elements = self._elements(key, vectors[at], key in inner)
                     values[key] = Column([*elements], self.places)
+                    if key in self._vectors and elements is self._vectors[key][0]:
+                        del values[key]  # the groups have these already
         for key, value in values.items():
             each = value.numbers if isinstance(value, Column) else repeat(value)
             for group, own in zip(self._groups, each, strict=False):

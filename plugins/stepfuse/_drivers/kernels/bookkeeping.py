@@ -27,18 +27,13 @@ def _evaluate(target: Target, recording: Recording, device: torch.device) -> Ten
     known = [on_host[at] if at < formulas.hosts else 0.0 for at in formulas.results] + on_host
     inputs = [x.to(device, torch.float64) for x in on_device]
     words = array("d", [0.0 if isinstance(x, Column) else x for x in known])
-    words.frombytes(array("q", map(Tensor.data_ptr, inputs)).tobytes())
+    places = [n for x in inputs for n in (x.data_ptr(), x.stride(0) if x.numel() > 1 else 0)]
+    words.frombytes(array("q", places).tobytes())
     width = len(words)
-    if lanes > 1:
-        words *= lanes
-        for at, x in enumerate(known):
-            if isinstance(x, Column):
-                words[at::width] = array("d", x.numbers)
-        for at, vector in enumerate(inputs, len(known)):
-            if vector.ndim:
-                start, step = vector.data_ptr(), vector.stride(0) * vector.itemsize
-                addresses = array("q", range(start, start + lanes * step, step))
-                words[at::width] = array("d", addresses.tobytes())
+    words *= lanes
+    for at, x in enumerate(known):
+        if isinstance(x, Column):
+            words[at::width] = array("d", x.numbers)
     memory = send(torch.frombuffer(words, dtype=torch.float64), device)
     if any(at >= formulas.hosts for at in formulas.results):
         _built(target, formulas).launch(lanes, memory)
@@ -47,15 +42,15 @@ def _evaluate(target: Target, recording: Recording, device: torch.device) -> Ten
 
 @cache
 def _built(target: Target, formulas: Formulas) -> Executable:
-    """A lane's row holds the results, the host inputs, and the addresses of the device inputs."""
-    code, first = Builder(), len(formulas.results)
-    width = first + formulas.hosts + formulas.devices
-    row = code.let(argument("memory") + apply(KernelOp.PROGRAM) * width)
+    """A lane's row holds the results, the host inputs, and each device input's address and step."""
+    code, first, lane = Builder(), len(formulas.results), apply(KernelOp.PROGRAM)
+    width = first + formulas.hosts + 2 * formulas.devices
+    row = code.let(argument("memory") + lane * width)
     words = [load(row + at) for at in range(first, width)]
-    values = words[: formulas.hosts] + [
-        load(apply(KernelOp.POINTER, word.view(torch.int64), detail=torch.float64))
-        for word in words[formulas.hosts :]
-    ]
+    values = words[: formulas.hosts]
+    for at in range(formulas.hosts, len(words), 2):
+        address, step = (word.view(torch.int64) for word in words[at : at + 2])
+        values.append(load(apply(KernelOp.POINTER, address, detail=torch.float64) + step * lane))
     for op, places in formulas.steps:
         args = [code.let(values[at]) for at in places]
         if op is ScalarOp.ATAN:
