@@ -97,9 +97,10 @@ class Block:
         entries = [_read(state, key) for state in self.states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
-                start = spec.start(torch.stack([*self._params]))
-                sampled = spec.stride > 1
-                stack.copy_(start.reshape(len(self), -1)[:, :: spec.stride] if sampled else start)
+                # Stacking the weights would leave holes in a CPU's heap as large as the model.
+                for row, param in zip(stack.split(1), self._params, strict=True):
+                    start = spec.start(param[None])
+                    row.copy_(start.reshape(1, -1)[:, :: spec.stride] if spec.stride > 1 else start)
             else:
                 stack.fill_(spec.start)
         views = stack.unbind()
