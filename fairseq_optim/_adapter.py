@@ -84,9 +84,9 @@ class Adapter(FairseqOptimizer):
 
     def switch(self, training: bool) -> bool:
         """Put the training or the averaged weights in the parameters. True if they changed."""
-        before = self.param_groups[0].get("train_mode")
+        before = self.controls.shows_training_weights
         (self._optimizer.train if training else self._optimizer.eval)()
-        changed = bool(self.param_groups[0].get("train_mode") != before)
+        changed = self.controls.shows_training_weights != before
         if changed and self.shards:
             self.shards.share_weights()
         return changed

@@ -30,7 +30,7 @@ AdamConfig = config_for(
         # Recipes write these as text, "(0.9, 0.98)", or as a list.
         "adam_betas": Setting(Any, (0.9, 0.999), "Memory of the two moments.", option="betas"),
         "use_old_adam": Setting(bool, False, "Has no effect: these are always its results."),
-        "fp16_adam_stats": Setting(bool, False, "Refused: the moments are kept in float32."),
+        "fp16_adam_stats": Setting(bool, False, "The same as --state-bits 16."),
         "tpu": Setting(bool, II("common.tpu")),
     },
 )

@@ -39,9 +39,11 @@ class StepfuseAdam(Adapter):
 
     @property
     def optimizer_config(self) -> dict[str, Any]:
-        if self.cfg.fp16_adam_stats:
-            raise ValueError("stepfuse_adam keeps its moments in float32. Drop --fp16-adam-stats.")
         config = super().optimizer_config
+        if self.cfg.fp16_adam_stats:
+            if config["state_bits"] not in (None, 16):
+                raise ValueError("--fp16-adam-stats means --state-bits 16. Keep only one of them.")
+            config["state_bits"] = 16
         if isinstance(config["betas"], str):
             config["betas"] = tuple(numbers(config["betas"]))
         return config

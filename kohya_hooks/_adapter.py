@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepfuse._optimizer.host import Controls, Declaration, Host, OptionError
 
-from . import _arguments, _report
+from . import _arguments, _bitsandbytes, _report
 from ._averaging import Averaging
 from ._fusing import Fusing
 from ._trainer import Trainer
@@ -76,6 +76,20 @@ class Kohya(Host):
             raise OptionError(
                 "\n".join([*sorted(others), *(f"{key} {advice}" for key in misplaced)])
             )
+
+
+class KohyaWithBitsandbytes(Kohya):
+    """AdamW and Lion take the place of bitsandbytes', so they take its arguments too."""
+
+    packs = False
+
+    def amend(self, given: dict[str, Any], declaration: Declaration) -> dict[str, Any]:
+        options = _bitsandbytes.translated(_arguments.as_meant(given), self.packs)
+        return super().amend(options, declaration)
+
+
+class KohyaIn8Bits(KohyaWithBitsandbytes):
+    packs = True
 
 
 class KohyaWithAdafactor(Kohya):

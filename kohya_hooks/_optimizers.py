@@ -2,19 +2,31 @@
 
 import stepfuse
 
-from ._adapter import Kohya, KohyaWithAdafactor
+from ._adapter import Kohya, KohyaIn8Bits, KohyaWithAdafactor, KohyaWithBitsandbytes
 
 
 class AdamW(stepfuse.AdamW):
     """`stepfuse.AdamW`."""
 
-    _host_class = Kohya
+    _host_class = KohyaWithBitsandbytes
+
+
+class AdamW8bit(stepfuse.AdamW):
+    """`AdamW` with ``state_bits=8``. Kohya itself imports bitsandbytes for such a name."""
+
+    _host_class = KohyaIn8Bits
 
 
 class Lion(stepfuse.Lion):
     """`stepfuse.Lion`."""
 
-    _host_class = Kohya
+    _host_class = KohyaWithBitsandbytes
+
+
+class Lion8bit(stepfuse.Lion):
+    """`Lion` with ``state_bits=8``. Kohya itself imports bitsandbytes for such a name."""
+
+    _host_class = KohyaIn8Bits
 
 
 class ProdigyPlusScheduleFree(stepfuse.ProdigyPlusScheduleFree):

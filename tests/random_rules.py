@@ -15,6 +15,7 @@ from stepfuse._language.reference import interpret
 from stepfuse._language.rule import Rule
 from stepfuse._language.values import cut
 from stepfuse._state.blocks import Slot
+from stepfuse._state.encoding import Precision
 from stepfuse._state.shards import sample_places
 from stepfuse._torch import is_sharded
 
@@ -162,7 +163,7 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
     """Three tensors with numbers of their own. One misses a step, and one gets a bad gradient."""
     trace, drivers = rule.trace(shape, dtype), Backend(backend)
     where = f"on {shape} in {dtype}:\n{Listing(trace)}"
-    variant = Variant(rule, frozenset(rule.numbers), True, 0)
+    variant = Variant(rule, frozenset(rule.numbers), Precision(), 0)
     params = [place(cases.noise(shape, at).to(dtype)) for at in range(3)]
     slots = [Slot(param, at, 0, False, is_sharded(param)) for at, param in enumerate(params)]
     states = [{} for _ in params]

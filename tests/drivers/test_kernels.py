@@ -28,6 +28,7 @@ from stepfuse._drivers.tasks import Coefficients, Variant, Work
 from stepfuse._language import scalars
 from stepfuse._language.rule import Rule
 from stepfuse._state.blocks import Slot
+from stepfuse._state.encoding import Precision
 
 pytestmark = [pytest.mark.kernels, pytest.mark.filterwarnings("ignore:.*has skipped")]
 
@@ -143,7 +144,7 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
     param.grad = untouched(shape, torch.bfloat16)
     values = torch.arange(1.0, 34).bfloat16()
     param.grad.view(-1)[-33:] = values
-    variant = Variant(Rule(formulas, {}, ("lr",), ("sample",)), frozenset(), True, 0)
+    variant = Variant(Rule(formulas, {}, ("lr",), ("sample",)), frozenset(), Precision(), 0)
     assignment = (variant, Coefficients({}, {"lr": 0.5}), 0)
     sums = Sums(["sample"])
     sums.rows = 1

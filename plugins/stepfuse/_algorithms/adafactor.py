@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._language.values import Shape, Value, cut
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
@@ -126,7 +126,7 @@ class AdafactorAlgorithm(Algorithm):
             u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
         else:
             # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
-            v = t.state("exp_avg_sq", t.working_dtype, start=1e-30)
+            v = t.state("exp_avg_sq", t.working_dtype, start=1e-30, holds=Holds.SQUARES)
             v = t.store(v, v.lerp(square + c.eps, c.mix))
             u = g * v.rsqrt()
 

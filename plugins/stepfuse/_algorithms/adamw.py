@@ -9,22 +9,32 @@ from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published
 from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._optimizer.options import CommonOptions, Scope, ignored, option
+from stepfuse._optimizer.options import MIN_8BIT_SIZE, CommonOptions, Scope, ignored, option
 from stepfuse._optimizer.ranges import flag, fractions, non_negative, one_of
 from stepfuse._optimizer.run import Group
-from stepfuse._state import loading
+from stepfuse._state import bitsandbytes_state, loading
 from stepfuse._state.blocks import Slot
+from stepfuse._state.forms import Form
 from stepfuse._state.loading import SavedGroup
 
 # The least root that float32 gives, so that with eps=0 a zero gradient is not 0 / 0.
 _LEAST_EPS = 1e-19
 
 
+def _wrote(saved: SavedGroup) -> bool:
+    return saved.has("betas", "eps", "amsgrad") or bitsandbytes_state.wrote(saved, moments=2)
+
+
 def _adopt(groups: list[SavedGroup]) -> None:
+    if not groups[0].has("amsgrad"):
+        moments = {"exp_avg": Form.SIGNED_8, "exp_avg_sq": Form.UNSIGNED_8}
+        bitsandbytes_state.adopt(groups, moments)
+        for group in groups:
+            group.values.update(amsgrad=False, maximize=False)
     for group in groups:
         values = group.values
         if values["weight_decay"] and not values.get("decoupled_weight_decay", True):
@@ -42,7 +52,7 @@ def _adopt(groups: list[SavedGroup]) -> None:
 
 class AdamWAlgorithm(Algorithm):
     phase_reads = ("step",)
-    published = Published(lambda saved: saved.has("betas", "eps", "amsgrad"), _adopt)
+    published = Published(_wrote, _adopt)
 
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])
@@ -75,11 +85,11 @@ class AdamWAlgorithm(Algorithm):
         dtype = t.working_dtype if c.full_state else t.state_dtype
         m = t.state("exp_avg", dtype)
         # A decay of 0.1 % a step is lost in rounding to the nearest bfloat16.
-        v = t.state("exp_avg_sq", dtype, stochastic=not c.full_state)
+        v = t.state("exp_avg_sq", dtype, stochastic=not c.full_state, holds=Holds.SQUARES)
         m = t.store(m, m.lerp(g, c.mix1))
         v = t.store(v, v.lerp(t.grad.square(), c.mix2))
         if c.amsgrad:
-            peak = t.state("max_exp_avg_sq", dtype)
+            peak = t.state("max_exp_avg_sq", dtype, holds=Holds.SQUARES)
             v = t.store(peak, peak.at_least(v))
         kept = c.keep * t.param if c.decays else t.param
         t.store(t.param, kept - c.rate * (m / (v.sqrt() + c.eps)))
@@ -137,5 +147,6 @@ class AdamW(Optimizer):
             "state in float32.",
             Scope.SHARED,
         ),
+        min_8bit_size: int = MIN_8BIT_SIZE,
         **common: Unpack[CommonOptions],
     ) -> None: ...

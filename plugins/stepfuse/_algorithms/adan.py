@@ -16,7 +16,7 @@ from typing_extensions import Unpack
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.scalars import scalar, total, where
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
@@ -30,7 +30,12 @@ from .parts import step_size
 
 logger = logging.getLogger("stepfuse")
 
-_MOMENTS = ("exp_avg", "exp_avg_diff", "exp_avg_sq", "s")
+_MOMENTS = {
+    "exp_avg": Holds.SIGNED,
+    "exp_avg_diff": Holds.SIGNED,
+    "exp_avg_sq": Holds.SQUARES,
+    "s": Holds.SIGNED,
+}
 
 
 def _adopt(groups: list[SavedGroup]) -> None:
@@ -103,7 +108,7 @@ class AdanAlgorithm(Algorithm):
     @staticmethod
     def rule(t: Trace, c: Any) -> None:
         p, g = t.param, t.grad
-        m, diff, v, s = (t.state(key, t.state_dtype) for key in _MOMENTS)
+        m, diff, v, s = (t.state(key, t.state_dtype, holds=x) for key, x in _MOMENTS.items())
         previous = t.state("pre_grad", t.state_dtype)
         seen = t.scalar_state("seen_at")
         # A gradient from an idle step does not count as the previous one.

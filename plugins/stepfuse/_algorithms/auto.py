@@ -15,7 +15,7 @@ from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.columns import plain
 from stepfuse._language.scalars import Scalar, scalar, total, where
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._language.values import Value, call
 from stepfuse._optimizer.algorithm import Algorithm, Totals
 from stepfuse._optimizer.declaration import runs
@@ -25,7 +25,7 @@ from stepfuse._optimizer.ranges import fractions, non_negative, positive
 from stepfuse._optimizer.run import Group
 from stepfuse._state.blocks import Slot
 
-from .parts import average, distance, estimate, step_size, whitening
+from .parts import average, distance, estimate, schedule_free, step_size, whitening
 
 # d grows with the distance travelled, which takes some 70 steps from d0. Step k is
 # 1 + _HASTE / k times longer, so d arrives sooner and the excess then fades.
@@ -46,7 +46,12 @@ class _Phase(NamedTuple):
 
 class AutoAlgorithm(Algorithm):
     phase_reads = ("step", "zero_start")
-    uses = (step_size.StepSize, average.ScheduleFree, distance.Distance)
+    uses = (
+        step_size.StepSize,
+        schedule_free.ScheduleFree,
+        distance.Distance,
+        whitening.EarlierBlocks,
+    )
     sums = ("a", "b", "moved")
     running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step
     state_saving_flags = ("zero_start",)
@@ -77,6 +82,7 @@ class AutoAlgorithm(Algorithm):
                 "h": h,
                 "average_mix": mix,
                 "h_xi": h * xi,
+                "lean": average.lean(group),
                 "decay": group["weight_decay"],
                 "mix": (1 - beta2) / (1 - beta2**step),
                 "beta3": settings.memory,
@@ -122,7 +128,9 @@ def _scaled(t: Trace, c: Any, pooled: range | tuple[int, ...]) -> Value:
     """The gradient over its running rms, which is shared along the ``pooled`` axes."""
     square = t.grad * t.grad
     square = square.mean(*pooled) if pooled else square
-    v = t.state("exp_avg_sq", t.working_dtype, square.shape if pooled else None)
+    v = t.state(
+        "exp_avg_sq", t.working_dtype, square.shape if pooled else None, holds=Holds.SQUARES
+    )
     return t.grad * (1 / (t.store(v, v.lerp(square, c.mix)).sqrt() + _EPS))
 
 
@@ -131,7 +139,9 @@ def _whitened(t: Trace, c: Any) -> Value:
     x = _scaled(t, c, range(1, len(t.shape)) if whitening.is_tall(t.shape) else (0,))
     shape = whitening.factor_shape(t.shape)
     covariance = t.buffer("covariance", t.working_dtype, shape, 0.0)
-    root = t.buffer("inverse_root", t.working_dtype, shape, partial(whitening.identity, shape))
+    # A rounded covariance could have negative eigenvalues, but its root is only multiplied by.
+    start = partial(whitening.identity, shape)
+    root = t.buffer("inverse_root", t.working_dtype, shape, start, narrow=torch.float16)
     whiten = partial(whitening.whiten, refresh=c.refresh)
     return call(whiten, x, t.if_healthy(c.mix), covariance, root)
 

@@ -13,9 +13,11 @@ from stepfuse._language.trace import Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published
 from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
-from stepfuse._optimizer.options import CommonOptions, ignored, option
+from stepfuse._optimizer.options import MIN_8BIT_SIZE, CommonOptions, ignored, option
 from stepfuse._optimizer.ranges import flag, fractions, non_negative, number
 from stepfuse._optimizer.run import Group
+from stepfuse._state import bitsandbytes_state, loading
+from stepfuse._state.forms import Form
 from stepfuse._state.loading import SavedGroup
 
 
@@ -23,13 +25,19 @@ def _wrote(saved: SavedGroup) -> bool:
     # lion-pytorch's groups have no key of their own, so those of its look-alikes must be absent.
     others = any(map(saved.has, ("eps", "maximize", "weight_decouple")))
     momentum_alone = all(state.keys() == {"exp_avg"} for state in saved.states())
-    return saved.has("betas", "weight_decay") and momentum_alone and not others
+    ours = saved.has("betas", "weight_decay") and momentum_alone and not others
+    # bitsandbytes' other optimizers of one moment have an eps, or a second beta of 0.
+    is_lion = saved.values.get("eps") == 0 and saved.has("betas") and saved.values["betas"][1] != 0
+    return ours or (is_lion and bitsandbytes_state.wrote(saved, moments=1))
 
 
 def _adopt(groups: list[SavedGroup]) -> None:
+    if groups[0].has("eps"):
+        bitsandbytes_state.adopt(groups, {"exp_avg": Form.SIGNED_8})
     for group in groups:
+        loading.drop(group.values, "eps")
         for state in group.states():
-            state["step"] = 0  # it does not count them
+            state.setdefault("step", 0)  # lion-pytorch does not count them
 
 
 class LionAlgorithm(Algorithm):
@@ -94,5 +102,7 @@ class Lion(Optimizer):
         decoupled_weight_decay: bool = option(
             False, flag, "Also divide the decay by the rate that the optimizer was made with."
         ),
+        *,
+        min_8bit_size: int = MIN_8BIT_SIZE,
         **common: Unpack[CommonOptions],
     ) -> None: ...

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._language.scalars import Scalar, scalar, total, where
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
@@ -110,7 +110,7 @@ class ProdigyAlgorithm(Algorithm):
         p = t.param
         s = t.sampled_state("s", t.state_dtype, c.stride)
         back = distance.back_to_start(t, p, c.stride, t.state_dtype, c.zero_start)
-        v = t.state("exp_avg_sq", t.state_dtype)
+        v = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
         m = t.state("exp_avg", t.state_dtype) if c.momentum else None
         if not c.moves:  # torch.distributed.checkpoint makes state by a step at a rate of 0
             return

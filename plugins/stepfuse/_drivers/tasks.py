@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -21,7 +22,12 @@ from stepfuse._language.columns import Column
 from stepfuse._language.rule import Rule
 from stepfuse._language.scalars import Number
 from stepfuse._language.trace import ONE, Trace
+from stepfuse._language.values import Shape
+from stepfuse._state import recoding
 from stepfuse._state.blocks import Members, Slot
+from stepfuse._state.encoding import Encoded, Precision
+from stepfuse._state.forms import CORRECTED, CORRECTION
+from stepfuse._state.pieces import Holder
 
 #: Given some parameters and a random key for each, the stack for a `Trace.supplied` value.
 Supply: TypeAlias = Callable[[Sequence[Tensor], list[int]], Tensor]
@@ -70,8 +76,11 @@ class Variant:
     rule: Rule
     #: The numbers that the host knows, and that take few values.
     host_numbers: frozenset[str]
-    stochastic_rounding: bool
+    precision: Precision
     seed: int
+
+    def trace(self, shape: Shape, dtype: torch.dtype, sharded: bool = False) -> Encoded:
+        return Encoded(self.rule.trace(shape, dtype), self.precision, sharded)
 
 
 #: What a tensor is to be updated by, and its lane of the numbers.
@@ -102,6 +111,29 @@ class Batch(NamedTuple):
 
     def part(self, some: slice) -> Batch:
         return Batch(self.members.part(some), self.grads[some], self.assignments[some], self.dense)
+
+    def provide(self, trace: Encoded) -> None:
+        """Make the state that ``trace`` declares, from any that is in another form."""
+        members, block = self.members, self.members.block
+        if trace is block.provided_for:
+            return
+        if block.lacks(trace) or trace.corrects != (CORRECTION in block.stacks):
+            moved = False
+            for param, state, number in zip(
+                members.params, members.states, self.host_numbers(), strict=True
+            ):
+                changes = recoding.recoded(trace, Holder(param, state, param.dtype), number)
+                recoding.apply(state, changes)
+                moved |= bool(changes)
+            if moved:
+                members.move_to_new_block()
+        members.provide(trace)
+        for state in members.states if trace.corrects else ():
+            state[CORRECTED] = True
+
+    def host_numbers(self) -> list[Callable[[str], float]]:
+        """For each tensor, a way to look up the numbers that the host knows."""
+        return [partial(source.on_host, lane=lane) for _, source, lane in self.assignments]
 
     def random_keys(self) -> list[int]:
         seed, members = self.variant.seed, self.members

@@ -6,6 +6,7 @@ elements may have the shape of a row.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .operations import REDUCTIONS, Op
@@ -21,6 +22,7 @@ class Domain(NamedTuple):
 
 
 SCALAR = Domain(frozenset())
+_LONGEST_PERIOD = 15
 
 
 def long_axes(trace: Trace) -> list[int]:
@@ -35,6 +37,8 @@ def whole_domain(trace: Trace) -> Domain:
 def state_domain(trace: Trace, spec: StateSpec) -> Domain:
     if spec.scalar:
         return SCALAR
+    if spec.run is not None:
+        return whole_domain(trace)
     axes = (x for x in long_axes(trace) if spec.stride > 1 or spec.shape[x] == trace.shape[x])
     return Domain(frozenset(axes), spec.stride)
 
@@ -61,6 +65,40 @@ def domains(trace: Trace) -> dict[Value, Domain]:
             axes = frozenset().union(*(each.axes for each in given))
             found[value] = Domain(axes, max(each.stride for each in given))
     return found
+
+
+class Merged(NamedTuple):
+    """A tensor's long axes, with neighbours merged wherever a rule treats them alike."""
+
+    lengths: tuple[int, ...]
+    #: Each set of axes that a value varies along, and those axes once merged.
+    renamed: dict[frozenset[int], frozenset[int]]
+
+    def folds(self, vector: int) -> bool:
+        """Whether a short last axis, as a convolution's, fills vectors with the one before it."""
+        return (
+            len(self.lengths) == 3
+            and self.lengths[1] % vector == 0
+            and self.lengths[2] % vector != 0
+            and self.lengths[2] <= _LONGEST_PERIOD
+            and all(2 in axes for axes in self.renamed.values() if 1 in axes)
+        )
+
+
+def merge_axes(trace: Trace, kinds: Collection[frozenset[int]]) -> Merged:
+    """``kinds`` are the sets of axes that values vary along."""
+    lengths: list[int] = []
+    places: dict[int, int] = {}
+    before = None
+    for axis in long_axes(trace):
+        role = [axis in kind for kind in kinds]
+        if role != before:
+            lengths.append(1)
+        lengths[-1] *= trace.shape[axis]
+        places[axis], before = len(lengths) - 1, role
+    return Merged(
+        tuple(lengths), {kind: frozenset(map(places.__getitem__, kind)) for kind in kinds}
+    )
 
 
 def needs_whole_tensors(trace: Trace) -> bool:

@@ -48,6 +48,14 @@ class Op(Enum):
     SAMPLE = auto()  # the stride
     CALL = auto()  # the function
 
+    # No rule has these. The encodings of its weights and state bring them in.
+    NOISE = auto()  # a count of bits: each element's draw from [0, 1) has so many
+    FLOOR = auto()
+    #: The largest power of two that the operand's size reaches, or 0.
+    BINADE = auto()
+    #: The largest `BINADE` in each element's block, and `LEAST_SCALE` at least.
+    BLOCK_SCALE = auto()  # the run
+
     # No rule has these. The eager driver's rewrites bring them in.
     ADD_PRODUCT = auto()
     SUB_PRODUCT = auto()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import blocking
 from .operations import Op
 from .trace import ONE, SKIPPED, StateKey, Trace
 from .values import Value, in_order
@@ -30,6 +31,8 @@ _FUNCTIONS: dict[Op, Callable[..., Tensor]] = {
     Op.SQRT: torch.sqrt,
     Op.RSQRT: torch.rsqrt,
     Op.ATAN: torch.atan,
+    Op.FLOOR: torch.floor,
+    Op.BINADE: blocking.binade,
     Op.ZERO_UNLESS: lambda x, keep: torch.where(keep > 0, x, 0),
     Op.SUM: torch.sum,
     Op.ROUGH_SUM: torch.sum,
@@ -54,12 +57,20 @@ def interpret(
     state: Mapping[StateKey, Tensor],
     coefficients: Mapping[str, float | Tensor],
 ) -> Outcome:
-    """``coefficients`` has the numbers and anything supplied. No argument is changed."""
+    """``coefficients`` has the numbers and anything supplied. No argument is changed.
+
+    Every draw of noise is a half, so encodings round to the nearest.
+    """
     before = {key: _start(trace, key, param, state).clone() for key in trace.states}
     known: dict[Value, Tensor] = {}
     for value in in_order([*trace.results(), *(share.value for share in trace.shares)]):
         if value.op in (Op.STATE, Op.BUFFER):
             result = before[value.detail]
+            if (run := trace.states[value.detail].run) is not None:
+                room = result.new_empty((1, *value.shape))
+                result = blocking.unpack_scales(result[None], run, room)
+        elif value.op is Op.NOISE:
+            result = _double(0.5).expand(value.shape)
         elif value.op in (Op.NUMBER, Op.SUPPLIED):
             result = _double({**coefficients, ONE: 1.0}[value.detail])
         elif value.op in (Op.PARAM, Op.GRAD):
@@ -78,6 +89,8 @@ def interpret(
             new_param = known[new].expand(old.shape).reshape(param.shape)
         elif holds(when):
             after[old.detail] = known[new].expand(old.shape)
+            if (run := trace.states[old.detail].run) is not None:
+                after[old.detail] = blocking.pack_scales(known[new][None], run).double()
     sums = dict.fromkeys(trace.sums, 0.0) | {SKIPPED: float(not holds(trace.healthy))}
     for name, share, when in trace.shares:
         sums[name] += float(known[share]) if holds(when) else 0.0
@@ -108,6 +121,8 @@ def _apply(value: Value, args: list[Tensor]) -> Tensor:
             return args[0].mean(value.detail)
         case Op.SAMPLE:
             return args[0].flatten()[:: value.detail]
+        case Op.BLOCK_SCALE:
+            return blocking.block_scale(args[0][None], value.detail)
         case Op.CALL:
             return value.detail(*(x[None] for x in args))
     return _FUNCTIONS[value.op](*args)

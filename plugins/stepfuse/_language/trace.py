@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -32,6 +33,17 @@ def stored_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float16 else dtype
 
 
+class Holds(Enum):
+    """What state of the parameter's shape holds, which decides how it may be stored in few bits."""
+
+    SIGNED = auto()
+    SQUARES = auto()
+    #: A point that the weights stay close to.
+    NEAR_WEIGHTS = auto()
+    #: Values that would not bear it.
+    EXACT = auto()
+
+
 @dataclass(frozen=True)
 class StateSpec:
     shape: Shape
@@ -42,6 +54,13 @@ class StateSpec:
     # Shapes cannot tell these from the rest: on small tensors they coincide.
     stride: int = 1  # above 1 for state of a sample, as `Value.every` takes it
     scalar: bool = False
+    holds: Holds = Holds.EXACT
+    #: For `Holds.NEAR_WEIGHTS`, as `Trace.point_near_weights` takes it.
+    lean: str | None = None
+    #: A smaller dtype that will do, where state is to take little memory.
+    narrow: torch.dtype | None = None
+    #: Set for the scales of an encoding, which the graph sees one for each element. See `blocking`.
+    run: int | None = None
 
 
 class Store(NamedTuple):
@@ -81,6 +100,10 @@ class Trace:
         self.param = Value(Op.PARAM, (), self.shape)
         self.grad = Value(Op.GRAD, (), self.shape)
         self.healthy: Value | None = None
+        #: Set by an encoding: whether the weights are rounded stochastically as they are stored,
+        #: and the sets of axes that decided where its blocks lie.
+        self.stochastic = False
+        self.blocked_by: frozenset[frozenset[int]] = frozenset()
         self._leaves: dict[StateKey, Value] = {}
         self._conditions: dict[Value, Value] = {}
         if guard:
@@ -107,33 +130,52 @@ class Trace:
         saved_shape: Shape | None = None,
         start: Start = 0.0,
         stochastic: bool = False,
+        holds: Holds = Holds.SIGNED,
     ) -> Value:
         """Declare a state tensor and return its value before this step.
 
         ``start`` is a number, or a function of the stacked parameters. ``stochastic`` has state
         of the parameter's shape and dtype rounded as the weights are, for changes too small to
-        survive rounding to the nearest.
+        survive rounding to the nearest. State with a ``shape``, or with a function as its start,
+        is always kept in ``dtype``.
         """
         if saved_shape is None:
             saved_shape = self.true_shape if shape is None else shape
-        spec = StateSpec(shape or self.shape, saved_shape, dtype, start, stochastic)
+        holds = holds if shape is None and not callable(start) else Holds.EXACT
+        spec = StateSpec(shape or self.shape, saved_shape, dtype, start, stochastic, holds=holds)
         return self._declare(Op.STATE, key, spec)
+
+    def point_near_weights(self, key: str, lean: str) -> Value:
+        """State that starts as the weights, and may be stored as an offset from them.
+
+        ``lean`` names a number. Rounding the offset leaves ``param - lean * offset`` as it was.
+        """
+        spec = StateSpec(self.shape, self.true_shape, self.state_dtype, lambda params: params, True)
+        return self._declare(Op.STATE, key, replace(spec, holds=Holds.NEAR_WEIGHTS, lean=lean))
 
     def sampled_state(self, key: str, dtype: torch.dtype, stride: int, start: Start = 0.0) -> Value:
         """State for every ``stride``-th element: a vector, unless that is all of them."""
         if stride == 1:
             return self.state(key, dtype, start=start)
         sample = self.param.every(stride)
-        spec = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride)
+        narrow = self.dtype if callable(start) else torch.bfloat16  # a copy of weights stays exact
+        spec = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride, narrow=narrow)
         return self._declare(Op.STATE, key, spec)
 
     def scalar_state(self, key: str, start: float = 0.0) -> Value:
         spec = StateSpec(flat(len(self.shape), 1), (), self.working_dtype, start, scalar=True)
         return self._declare(Op.STATE, key, spec)
 
-    def buffer(self, key: StateKey, dtype: torch.dtype, shape: Shape, start: Start) -> Value:
+    def buffer(
+        self,
+        key: StateKey,
+        dtype: torch.dtype,
+        shape: Shape,
+        start: Start,
+        narrow: torch.dtype | None = None,
+    ) -> Value:
         """Declare state for a `call`, which gets it as stored and changes it in place."""
-        return self._declare(Op.BUFFER, key, StateSpec(shape, shape, dtype, start))
+        return self._declare(Op.BUFFER, key, StateSpec(shape, shape, dtype, start, narrow=narrow))
 
     def store(self, old: Value, new: Value, when: Value | None = None) -> Value:
         """Make ``new`` the next value of the parameter or state ``old``, and return it.

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
+
 from stepfuse._language.rule import Rule
-from stepfuse._language.trace import StateSpec, Trace
+from stepfuse._language.trace import StateSpec
 from stepfuse._state.blocks import Slot
-from stepfuse._state.loading import Entry, Shapes
+from stepfuse._state.encoding import Encoded, Precision
+from stepfuse._state.forms import CORRECTED, CORRECTION, fitting_scales_shape, form_of, scale_key
+from stepfuse._state.loading import Entry, Shapes, check_dtypes, check_entry
 from stepfuse._state.shards import by_row_shape
 from stepfuse._torch import is_sharded
 
@@ -20,31 +24,39 @@ class Declared:
 
     def __init__(self, algorithm: Algorithm, group: Mapping[str, Any]) -> None:
         self._algorithm, self._group = algorithm, dict(group)
-        self._traced: dict[Hashable, Trace] = {}
+        self._traced: dict[Hashable, Encoded] = {}
 
     def specs(self, entry: Entry, fullest: bool = False) -> dict[str, StateSpec]:
         """The entries that are single tensors."""
         specs = self.trace(entry, fullest).states if entry.param.numel() else {}
         return {key: spec for key, spec in specs.items() if isinstance(key, str)}
 
-    def shapes(self, entry: Entry) -> Shapes:
+    def check(self, entry: Entry) -> None:
+        """Raise unless saved state has all that is declared, in any form."""
         if entry.param.numel() == 0:
-            return {}
-        counters = self._next(entry)[1].keys() - entry.state.keys()
-        shapes: dict[str, Any] = dict.fromkeys(["step", *counters])
-        for key, spec in self.trace(entry).states.items():
-            if not isinstance(key, str):
-                shapes.setdefault(key[0], []).append(spec.saved_shape)
-            elif spec.stride > 1 and is_sharded(entry.param):
-                shapes[key] = by_row_shape(entry.param.shape, spec.stride)
-            else:
-                shapes[key] = spec.saved_shape
-        return shapes
+            return
+        trace, state = self.trace(entry), entry.state
+        shapes, whole = self._fixed_shapes(entry), {CORRECTION: torch.int8}
+        for key, wanted in trace.forms.items():
+            form = form_of(state, key) or wanted
+            shapes[key + form.value] = trace.declared[key].saved_shape
+            if form.code:
+                scales = scale_key(key)
+                shapes[scales] = fitting_scales_shape(trace.shape, state.get(scales))
+                whole |= {key + form.value: form.dtype, scales: torch.uint8}
+        if state.keys() & {CORRECTED, CORRECTION}:
+            shapes[CORRECTION] = trace.true_shape
+        check_entry(entry, shapes)
+        check_dtypes(entry, whole)
 
-    def trace(self, entry: Entry, fullest: bool = False) -> Trace:
+    def changes_form(self, entry: Entry) -> bool:
+        forms = self.trace(entry).forms if entry.param.numel() else {}
+        return any(form_of(entry.state, key) is not form for key, form in forms.items())
+
+    def trace(self, entry: Entry, fullest: bool = False) -> Encoded:
         """``fullest`` includes the state that this tensor does without."""
         algorithm, param, phase = self._algorithm, entry.param, self._next(entry)[0]
-        key = (phase, param.shape, param.dtype, fullest)
+        key = (phase, param.shape, param.dtype, is_sharded(param), fullest)
         if key not in self._traced:
             coefficients = algorithm.coefficients(self._group, phase)
             flags = {
@@ -52,8 +64,26 @@ class Declared:
                 **dict.fromkeys(algorithm.state_saving_flags * fullest, False),
             }
             rule = Rule(algorithm.rule, flags, (*coefficients.numbers,), algorithm.sums)
-            self._traced[key] = rule.trace(tuple(param.shape), param.dtype)
+            precision = Precision.of(self._group, algorithm.run.defaults)
+            trace = rule.trace(tuple(param.shape), param.dtype)
+            self._traced[key] = Encoded(trace, precision, is_sharded(param))
         return self._traced[key]
+
+    def _fixed_shapes(self, entry: Entry) -> Shapes:
+        """Of the entries that have only one form."""
+        trace, counters = self.trace(entry), self._next(entry)[1].keys() - entry.state.keys()
+        shapes: dict[str, Any] = dict.fromkeys(["step", *counters])
+        others = {CORRECTION, *(x for key, form in trace.forms.items() for x in form.names(key))}
+        for key, spec in trace.states.items():
+            if key in others:
+                continue
+            if not isinstance(key, str):
+                shapes.setdefault(key[0], []).append(spec.saved_shape)
+            elif spec.stride > 1 and is_sharded(entry.param):
+                shapes[key] = by_row_shape(entry.param.shape, spec.stride)
+            else:
+                shapes[key] = spec.saved_shape
+        return shapes
 
     def _next(self, entry: Entry) -> tuple[Hashable, dict[str, Any]]:
         """The phase of the next step, and a copy of the state with its counters advanced."""

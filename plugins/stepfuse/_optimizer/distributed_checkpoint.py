@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepfuse._language.blocking import BLOCK
 from stepfuse._language.trace import StateSpec
-from stepfuse._state.loading import Entry, SavedGroup
+from stepfuse._state.forms import scales_shape
+from stepfuse._state.loading import Entry, SavedGroup, drop
 from stepfuse._state.shards import by_row_shape, sample_places, sharded_like
 from stepfuse._torch import is_sharded, local
 
@@ -21,22 +23,28 @@ from .declared import Declared
 
 
 def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
-    """Lay samples out by row, and put zeros for the entries that a run does without."""
+    """Lay samples and scales out by row, and put zeros for entries that a run does without."""
     for values, group in zip(saved["param_groups"], algorithm.run.groups, strict=True):
         declared = Declared(algorithm, group)
+        # It asks for every key, and a checkpoint of format 1 lacks these.
+        drop(values, *(key for key in ("state_bits", "weight_bits") if values[key] is None))
         for key, param in zip(values["params"], group["params"], strict=True):
             if not (state := saved["state"].get(key)):
                 continue
-            for name, spec in declared.specs(Entry(param, key, state), fullest=True).items():
+            entry = Entry(param, key, state)
+            for name, spec in declared.specs(entry, fullest=True).items():
                 if name not in state:
-                    state[name] = _zeros(spec, param)
+                    if name not in declared.specs(entry):  # else it is still in another form
+                        state[name] = _zeros(spec, param)
+                elif spec.run and state[name].ndim == 1:
+                    state[name] = _by_element(state[name], param)
                 elif spec.stride > 1 and state[name].ndim == 1:
                     state[name] = _by_row(state[name], param, spec.stride)
             state.update({name: None for part in algorithm.parts for name in part.set_aside})
 
 
 def fit(declared: Declared, saved: SavedGroup) -> None:
-    """Undo `make_uniform`, and lay samples out as each parameter wants them."""
+    """Undo `make_uniform`, and lay samples and scales out as each parameter wants them."""
     for entry in saved.entries:
         param, _, state = entry
         for name, x in state.items():
@@ -50,13 +58,27 @@ def fit(declared: Declared, saved: SavedGroup) -> None:
         specs = declared.specs(entry)
         for name in declared.specs(entry, fullest=True).keys() - specs.keys():
             state.pop(name, None)
+        flat_scales = scales_shape(param.shape, 0)
+        for name, x in state.items() if is_sharded(param) else ():
+            if isinstance(x, Tensor) and (x.dtype, x.shape) == (torch.uint8, flat_scales):
+                state[name] = _by_element(x, param)
         for name, spec in specs.items():
-            if spec.stride == 1 or not isinstance(x := state.get(name), Tensor):
+            if not isinstance(x := state.get(name), Tensor):
+                continue
+            if spec.run and spec.shape == flat_scales and x.shape == (*param.shape, 1):
+                firsts = x.flatten()[::BLOCK]
+                state[name] = firsts if torch.equal(_by_element(firsts, param), x) else x
+            if spec.stride == 1:
                 continue
             if is_sharded(param) and x.shape == spec.saved_shape:
                 state[name] = _by_row(x, param, spec.stride)
             elif not is_sharded(param) and x.shape == by_row_shape(param.shape, spec.stride):
                 state[name] = x[_real(param, spec.stride, x.device)]
+
+
+def _by_element(scales: Tensor, param: Tensor) -> Tensor:
+    """For blocks that run on from row to row, and so from rank to rank."""
+    return scales.repeat_interleave(BLOCK)[: param.numel()].view(*param.shape, 1)
 
 
 def _real(param: Tensor, stride: int, device: torch.device) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._state.blocks import Slot
+from stepfuse._state.encoding import HALF_DTYPES
 
 from .part import Part
 from .readings import PERIOD, RISING, Finding, Reading, Stretch
@@ -138,9 +139,8 @@ class Monitor:
 
 
 def _rounding_remedy(dtype: torch.dtype, reading: Reading) -> str | None:
-    if dtype == torch.float16:
-        return "Keep the weights in float32, or in bfloat16, which is rounded stochastically."
-    if dtype == torch.bfloat16 and not reading.group["stochastic_rounding"]:
+    group = reading.group
+    if dtype in HALF_DTYPES and not group["stochastic_rounding"] and group["weight_bits"] != 24:
         return "Set stochastic_rounding=True, or keep the weights in float32."
     return None
 

@@ -37,6 +37,11 @@ class Controls:
         average = self._modes.average
         return average is not None and any(map(average.applies_to, self._run.groups))
 
+    @property
+    def shows_training_weights(self) -> bool | None:
+        """None after a switch that failed part-way."""
+        return self._modes.shown
+
     def state_bytes(self) -> int:
         tensors: list[Tensor] = []
         map_tensors([*self.optimizer.state.values()], tensors.append)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,11 @@ from .declaration import Declaration
 from .declared import Declared
 from .run import Group
 
+logger = logging.getLogger("stepfuse")
+
+# A value that the constructor was given wins over a saved one.
+_BITS = ("state_bits", "weight_bits")
+
 
 class Loader:
     def __init__(
@@ -21,7 +27,9 @@ class Loader:
     ) -> None:
         self._declaration, self._algorithm, self._asked = declaration, algorithm, asked
 
-    def fitted(self, state_dict: dict[str, Any], own: list[Group]) -> list[SavedGroup]:
+    def fitted(
+        self, state_dict: dict[str, Any], own: list[Group], announce: bool = True
+    ) -> list[SavedGroup]:
         """Saved state in today's form, once it is known to fit ``own``. Changes nothing else."""
         declaration, algorithm = self._declaration, self._algorithm
         groups = loading.paired(state_dict, own, self._asked)
@@ -35,18 +43,40 @@ class Loader:
             for group in groups:
                 group.values["algorithm"] = declaration.name
         checks = {name: option.check for name, option in declaration.options.items()}
+        moves = False
         for group in groups:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
             migrations.upgrade(group)
             loading.complete(group, algorithm.running, checks)
+            group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})
             for part in algorithm.parts:
                 part.resume(group)
             declared = Declared(algorithm, group.values)
             distributed_checkpoint.fit(declared, group)
             for entry in group.entries:
-                loading.check_entry(entry, declared.shapes(entry))
+                declared.check(entry)
+                moves |= declared.changes_form(entry)
+        if moves and announce:
+            logger.warning(
+                "%s: this state is stored in another way, and on its next step moves to %s.",
+                declaration.name,
+                _storage(groups[0].values),
+            )
         return groups
+
+    def upgrade_in_place(self) -> None:
+        """For an optimizer that an earlier release pickled."""
+        run = self._algorithm.run
+        saved = {"state": run.optimizer.state, "param_groups": run.groups}
+        for own, group in zip(run.groups, self.fitted(saved, run.groups), strict=True):
+            own.update(group.values)
+            run.optimizer.state.update({param: state for param, _, state in group.entries})
+
+
+def _storage(group: Group) -> str:
+    given = " and ".join(f"{key}={group[key]}" for key in _BITS if group[key])
+    return f"the storage of {given}" if given else "the default storage for its weights' dtype"
 
 
 def _takes_over(declaration: Declaration, saved: SavedGroup) -> bool:

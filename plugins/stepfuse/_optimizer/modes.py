@@ -22,35 +22,54 @@ class Modes:
         self._run, self._spare_device = algorithm.run, spare_device
         self._loaded_in_eval = False  # as against put there by the trainer
         # Each hook asks, and there may be as many groups as tensors.
-        self._known_to_train = False
+        self._known_to_train = self._is_switching = False
 
     @property
     def training(self) -> bool:
         return self.average is None or all(group["train_mode"] for group in self._run.groups)
 
+    @property
+    def shown(self) -> bool | None:
+        """`training`, or None after a switch that failed, which the next one puts right."""
+        return None if self._is_switching else self.training
+
     def train(self) -> None:
+        if self.average is None or self.shown:
+            return
+        self._is_switching = True
         for group in self._run.groups:
-            if self.average is not None and not group["train_mode"]:
+            if not group["train_mode"]:
                 self.average.show_training_point(group)
                 group["train_mode"] = True
+        self._is_switching = False
 
     def eval(self) -> None:
-        self._loaded_in_eval = self._known_to_train = False
-        for group in self._run.groups:
-            if self.average is not None and group["train_mode"] and self.average.applies_to(group):
-                self.average.show_average(group, self._spare_device)
-                group["train_mode"] = False
+        self._show_average(self._spare_device)
 
     def rescale_average(self, function: Callable[[], T]) -> T:
-        """`Average.rescale`, in either mode."""
+        """Show the average to a function that scales whole tensors, and have the rest follow."""
         if self.average is None:
             return function()
         was_training = self.training
         self.train()
-        result = self.average.rescale(function)
+        self._show_average(None)
+        result, scale = self.average.measure(function)
+        for group in self._run.groups:
+            group["train_mode"] = True
+        scale()
         if not was_training:
             self.eval()
         return result
+
+    def _show_average(self, spare_device: str | None) -> None:
+        self._loaded_in_eval = self._known_to_train = False
+        if self.average is None:
+            return
+        self._is_switching = True
+        for group in filter(self.average.applies_to, self._run.groups):
+            group["train_mode"] = False  # first, so that no step follows a failure
+            self.average.show_average(group, spare_device)
+        self._is_switching = False
 
     def note_load(self) -> None:
         self._loaded_in_eval, self._known_to_train = not self.training, False

@@ -53,7 +53,7 @@ class Optimizer(torch.optim.Optimizer):
             part.resolve(defaults)
         super().__init__(params, defaults)
         if (wrapper := _torch.constructing_zero()) is not None:
-            zero.join(self._run, self._loader, wrapper)
+            zero.join(self._run, self._loader, self._modes, wrapper)
         self._backend.check(self._run.device)
         host.constructed()
 
@@ -135,7 +135,10 @@ class Optimizer(torch.optim.Optimizer):
         _torch.have_scaler_announce_itself(self, False)
 
     def train(self) -> None:
-        """Put the training weights back, bit for bit. Matters only with an average."""
+        """Put the training weights back, bit for bit. Matters only with an average.
+
+        If this or `eval` fails, for want of memory say, either can be called afterwards.
+        """
         self._modes.train()
 
     def eval(self) -> None:
@@ -219,6 +222,8 @@ class Optimizer(torch.optim.Optimizer):
                 group.update(defaults | group)
             settings = self.declaration.defaults(Scope.OPTIMIZER) | settings
             self._assemble(self._host_class(), settings, asked={})
+            if any(x["format_version"] != migrations.FORMAT_VERSION for x in self.param_groups):
+                self._loader.upgrade_in_place()
             self._hook(self._run.params())
         self._stepper.restart()
         self._bucket.drain()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args, get_type_
 
 from stepfuse._drivers.backend import BACKENDS
 
-from .ranges import Check, flag, integer, one_of, optional
+from .ranges import Check, bits, flag, integer, one_of, optional
 
 T = TypeVar("T")
 
@@ -43,7 +43,8 @@ def ignored(default: T, reason: str) -> T:
     return option(default, optional(flag), f"Has no effect: {reason}", Scope.IGNORED)
 
 
-STOCHASTIC_ROUNDING = option(True, flag, "Round bfloat16 weights stochastically.")
+STOCHASTIC_ROUNDING = option(True, flag, "Round half-precision weights stochastically.")
+MIN_8BIT_SIZE = option(0, integer(0), "Tensors with fewer elements ignore state_bits=8.")
 FUSED_BACK_PASS = option(
     False, flag, "Update during backward, and free the gradients.", Scope.OPTIMIZER
 )
@@ -54,6 +55,24 @@ class KeywordOptions(TypedDict, total=False):
 
     skip_nonfinite: Annotated[
         bool, option(True, flag, "Leave a tensor as it is when its gradient is not finite.")
+    ]
+    state_bits: Annotated[
+        int | None,
+        option(
+            None,
+            bits(8, 16),
+            "Keep full-sized state in 8 or 16 bits an element. On loading, a value that is given "
+            "replaces the saved one.",
+        ),
+    ]
+    weight_bits: Annotated[
+        int | None,
+        option(
+            None,
+            bits(16, 24),
+            "24 gives each half-precision weight a byte of correction, and is the default with "
+            "Schedule-Free. On loading, a value that is given replaces the saved one.",
+        ),
     ]
     seed: Annotated[int, option(0, integer(), "Keys every random draw.")]
     bucket_size: Annotated[

@@ -52,14 +52,24 @@ class Average(Part, ABC):
 
     @abstractmethod
     def show_average(self, group: Group, spare_device: str | None) -> None:
-        """Put the average in the parameters. The training weights wait on ``spare_device``."""
+        """Put the average in the parameters. The training weights wait on ``spare_device``.
+
+        This and `show_training_point` each finish what a failed call of either left undone.
+        """
 
     @abstractmethod
     def show_training_point(self, group: Group) -> None: ...
 
     @abstractmethod
-    def rescale(self, function: Callable[[], T]) -> T:
-        """Show the average to a function that scales whole tensors, and have the rest follow."""
+    def measure(self, function: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+        """Call a function that scales whole tensors of the average, which is being shown.
+
+        The training weights are then put back. Returns its result, and a way to scale those too.
+        """
+
+    @abstractmethod
+    def follows_edits(self, param: Tensor) -> bool:
+        """Whether its average would follow a change to its training weights."""
 
     @abstractmethod
     def follow_overwrites(self, before: Mapping[Tensor, Tensor]) -> None:

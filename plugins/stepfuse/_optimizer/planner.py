@@ -13,6 +13,7 @@ from stepfuse._drivers.tasks import Assignment, Coefficients, Variant
 from stepfuse._language.columns import Column
 from stepfuse._language.rule import Rule
 from stepfuse._state.blocks import Slot
+from stepfuse._state.encoding import Precision
 
 from .algorithm import Algorithm
 from .cohorts import Cohort, each_apart
@@ -96,7 +97,7 @@ class Planner:
         on_host = [name for name, x in numbers.items() if isinstance(x, Column | int | float)]
         # A driver may make a call for each value of a host number.
         host_numbers = frozenset(on_host if len(self._run.groups) <= _FEW else ())
-        rest = (host_numbers, group["stochastic_rounding"], group["seed"])
+        rest = (host_numbers, Precision.of(group, self._run.defaults), group["seed"])
         guard = group["skip_nonfinite"]
         key = (*flags.items(), *numbers, guard, rest)
         if key not in self._variants:

@@ -47,6 +47,13 @@ def integer(least: float = -math.inf) -> Check:
     return check
 
 
+def bits(*widths: int) -> Check:
+    """One of ``widths``, or None."""
+    expected = f"{' or '.join(map(str, widths))}, or be left out for the optimizer's default"
+    allowed = number(expected, widths.__contains__)
+    return optional(lambda name, value: int(allowed(name, value)))
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, numbers.Integral) or value not in (0, 1):
         raise _refuse(name, value, "True or False")

@@ -17,10 +17,11 @@ from stepfuse._errors import OptionError
 from stepfuse._torch import copy_groups, share_weights
 
 from .loader import Loader
+from .modes import Modes
 from .run import Run
 
 
-def join(run: Run, loader: Loader, zero: Any) -> None:
+def join(run: Run, loader: Loader, modes: Modes, zero: Any) -> None:
     optimizer = run.optimizer
     if run.settings["fused_back_pass"]:
         optimizer.remove_hooks()
@@ -32,25 +33,27 @@ def join(run: Run, loader: Loader, zero: Any) -> None:
     run.sum_over_ranks = partial(dist.all_reduce, group=zero.process_group)
     # The wrapper would overwrite the mode with its own copy, and load state unchecked.
     for name in ("train", "eval"):
-        switch = partial(_switch, run, getattr(optimizer, name))
+        switch = partial(_switch, run, modes, getattr(optimizer, name))
         setattr(optimizer, name, switch)
         setattr(zero, name, switch)
     zero.load_state_dict = partial(_load, run, loader)
 
 
 @torch.no_grad()
-def _switch(run: Run, switch: Callable[[], None]) -> None:
+def _switch(run: Run, modes: Modes, switch: Callable[[], None]) -> None:
     copy_groups(run.zero, run.zero.param_groups, run.groups)
-    before = [group.get("train_mode") for group in run.groups]
-    switch()
-    if before != [group.get("train_mode") for group in run.groups]:
+    before = modes.shown
+    try:
+        switch()
+    finally:
         copy_groups(run.zero, run.groups, run.zero.param_groups)
+    if before != modes.shown:
         share_weights(run.zero)
 
 
 def _load(run: Run, loader: Loader, state_dict: dict[str, Any]) -> None:
     """Every rank checks the whole, so that all refuse together, and keeps its share."""
-    groups = loader.fitted(state_dict, run.zero.param_groups)
+    groups = loader.fitted(state_dict, run.zero.param_groups, announce=False)
     mine: dict[str, Any] = {"state": {}, "param_groups": []}
     for saved, own in zip(groups, run.groups, strict=True):
         keys = [*map(id, own["params"])]

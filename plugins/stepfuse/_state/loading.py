@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from stepfuse._language.values import Shape
@@ -142,6 +143,19 @@ def check_entry(entry: Entry, shapes: Shapes) -> None:
             raise ValueError(
                 f"The saved {name!r} of {where} has shape {got}, not {want}. It was made for "
                 f"another model, rank or order of parameters. Restore those, {_REMEDY}."
+            )
+
+
+def check_dtypes(entry: Entry, whole: Mapping[str, torch.dtype]) -> None:
+    """``whole`` has the entries that hold whole numbers. Hosts may widen any other."""
+    for name, x in entry.state.items():
+        if not isinstance(x, Tensor) or not x.ndim:
+            continue
+        if x.dtype != whole[name] if name in whole else not x.is_floating_point():
+            raise ValueError(
+                f"The saved {name!r} of parameter {entry.key} has dtype {x.dtype}, not "
+                f"{whole.get(name, 'a floating one')}. Use a checkpoint that nothing has cast, "
+                f"{_REMEDY}."
             )
 
 

@@ -6,14 +6,19 @@ from typing import Any
 
 from .loading import SavedGroup
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: Where a pickled optimizer has the options that are not in its groups.
 PICKLED_SETTINGS = "_execution"
 
 
 def upgrade(saved: SavedGroup) -> None:
-    """Each new format adds its step here. A published release's state counts as format 0."""
+    """Each new format adds its step here. A published release's state counts as format 0.
+
+    Format 2 added forms, and what format 1 has is its plain one. `recoding` does the rest.
+    """
     version = saved.values.get("format_version", 0)
+    if not isinstance(version, int) or version < 0:
+        raise ValueError(f"A saved group has format_version={version!r}. Use an intact checkpoint.")
     if version > FORMAT_VERSION:
         raise ValueError(
             f"This state has format {version}, and this stepfuse reads formats up to "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,11 @@ from stepfuse._language.domains import state_domain
 from stepfuse._language.trace import StateSpec, Trace
 from stepfuse._language.values import Shape
 from stepfuse._torch import fsdp_modules, is_sharded, local
+
+from . import recoding
+from .encoding import Encoded
+from .forms import CORRECTED
+from .pieces import Holder
 
 
 class Shard(NamedTuple):
@@ -95,12 +101,24 @@ def sample_by_row(rows: Tensor, shape: Shape, stride: int, shard: Shard) -> Tens
 
 
 def provide_state(
-    trace: Trace, state: dict[str, Any], param: Tensor, rows: Tensor, shard: Shard
+    trace: Encoded,
+    state: dict[str, Any],
+    param: Tensor,
+    rows: Tensor,
+    shard: Shard,
+    number: Callable[[str], float],
 ) -> None:
     """Make the state that ``trace`` declares for a sharded parameter. ``rows`` are updated here."""
+    has_rows = trace.shape[0] > 1
+    tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}
+    own = {key: own_rows(x, param) if has_rows else x for key, x in tensors.items()}
+    changes = recoding.recoded(trace, Holder(rows, own, param.dtype), number)
+    for name, new in changes.items():
+        changes[name] = sharded_like(new, param) if has_rows and new is not None else new
+    recoding.apply(state, changes)
     for key, spec in trace.states.items():
         assert isinstance(key, str)  # lists are for matrix algebra
-        divided = 0 in state_domain(trace, spec).axes and trace.shape[0] > 1
+        divided = 0 in state_domain(trace, spec).axes and has_rows
         entry = state.get(key)
         if entry is None:
             entry = _start(trace, spec, rows, shard, divided)
@@ -110,6 +128,8 @@ def provide_state(
             continue
         entry = local(entry).to(rows.device, spec.dtype)
         state[key] = sharded_like(entry, param) if divided else entry
+    if trace.corrects:
+        state[CORRECTED] = True
 
 
 def _start(trace: Trace, spec: StateSpec, rows: Tensor, shard: Shard, divided: bool) -> Tensor:

@@ -11,17 +11,15 @@ from torch import Tensor
 
 from stepfuse._devices import chunks
 from stepfuse._language.trace import working_dtype
-from stepfuse._torch import local
+from stepfuse._torch import copy_each, local
 
-from . import storage
+from .forms import Form, form_of
+from .pieces import TEMPORARIES, Holder, Piece, spans
 from .shards import own_rows, sharded_like
 
 
 class States:
-    """Values come as stacks of this rank's rows, on the parameters' device.
-
-    A ``key`` of None stands for the weights themselves.
-    """
+    """A ``key`` names state in whatever form it is kept. Each rank sees its own rows."""
 
     def __init__(self, entries: Mapping[Tensor, dict[str, Any]]) -> None:
         self._entries = entries
@@ -29,32 +27,58 @@ class States:
     def has_stepped(self, param: Tensor) -> bool:
         return bool(self._entries.get(param))
 
-    def batches(self, params: Iterable[Tensor], key: str) -> Iterator[list[Tensor]]:
-        """Those that have this state, in lists that can be stacked and are of bounded size."""
+    def having(self, params: Iterable[Tensor], key: str) -> list[Tensor]:
+        return [x for x in dict.fromkeys(params) if form_of(self._entries.get(x, {}), key)]
+
+    def get(self, param: Tensor, name: str) -> Any:
+        return self._entries[param].get(name)
+
+    def batches(self, params: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+        """Lists that can share their `pieces`: of several small tensors, or of one large one."""
         alike = defaultdict(list)
-        for param in dict.fromkeys(params):
-            if (entry := self._entries.get(param, {}).get(key)) is not None:
-                alike[local(param).shape, param.dtype, param.device, entry.device].append(param)
+        for param in params:
+            state = self._entries[param].items()
+            kinds = ((key, x.shape, x.dtype, x.device) for key, x in state if torch.is_tensor(x))
+            alike[local(param).shape, param.dtype, param.device, frozenset(kinds)].append(param)
         for (shape, _, device, _), same in alike.items():
-            yield from chunks(same, max(1, shape.numel()), device)
+            yield from chunks(same, max(1, shape.numel()) * TEMPORARIES, device)
 
-    def load(self, params: list[Tensor], key: str | None, dtype: torch.dtype) -> Tensor:
-        return storage.load(self._stored(params, key), dtype).to(params[0].device)
-
-    def store(self, params: list[Tensor], key: str | None, values: Tensor) -> None:
-        storage.store(self._stored(params, key), values)
+    def pieces(self, batch: list[Tensor], **others: list[Tensor]) -> Iterator[Piece]:
+        """``others`` are more tensors of the parameters' shape, to be loaded by those names."""
+        holders = []
+        for at, param in enumerate(batch):
+            state = {**self._entries[param], **{name: x[at] for name, x in others.items()}}
+            rows = {key: own_rows(x, param) for key, x in state.items() if torch.is_tensor(x)}
+            holders.append(Holder(local(param), rows, param.dtype))
+        return (Piece(holders, *span) for span in spans(holders[0]))
 
     @torch.no_grad()
     def edit(self, param: Tensor, key: str, function: Callable[[Tensor], Tensor]) -> None:
-        """Pass one tensor's state, if it has it, through ``function`` in the working dtype."""
-        if key in self._entries.get(param, ()):
-            (values,) = self.load([param], key, working_dtype(param.dtype))
-            self.store([param], key, function(values)[None])
+        """Pass one tensor's state, if it has it, through an element-wise ``function``.
 
-    def set_aside(self, params: list[Tensor], key: str, values: Tensor) -> None:
-        """Keep a stack as state that no rule declares, until it is dropped."""
-        for param, rows in zip(params, values.unbind(), strict=True):
-            self._entries[param][key] = sharded_like(rows, param)
+        That gets the working dtype, and an offset as an offset.
+        """
+        state = self._entries.get(param, {})
+        if (form := form_of(state, key)) is None:
+            return
+        if form is Form.PLAIN and state[key].numel() != param.numel():
+            stored = own_rows(state[key], param)
+            stored.copy_(function(stored.to(param.device, working_dtype(param.dtype))))
+            return
+        for piece in self.pieces([param]):
+            piece.write(key, function(piece.read(key)))
+
+    def set_aside(self, batch: list[Tensor], key: str, device: str | None, **notes: bool) -> None:
+        """Keep a copy of the weights as state that no rule declares, until it is dropped."""
+        first = local(batch[0])
+        copies = first.new_empty((len(batch), *first.shape), device=device).unbind()
+        copy_each([*copies], [*map(local, batch)])
+        for param, rows in zip(batch, copies, strict=True):
+            self._entries[param].update({key: sharded_like(rows, param), **notes})
+
+    def put_back(self, batch: list[Tensor], key: str) -> None:
+        """Copy to the weights what was set aside."""
+        copy_each([*map(local, batch)], [own_rows(self._entries[x][key], x) for x in batch])
 
     def note(self, param: Tensor, key: str, value: bool | int) -> None:
         self._entries[param][key] = value
@@ -63,8 +87,3 @@ class States:
         for entry in filter(None, map(self._entries.get, params)):
             for key in keys:
                 entry.pop(key, None)
-
-    def _stored(self, params: list[Tensor], key: str | None) -> list[Tensor]:
-        if key is None:
-            return [*map(local, params)]
-        return [own_rows(self._entries[param][key], param) for param in params]

@@ -1,6 +1,7 @@
 """The one place where weights, gradients and state are loaded for arithmetic, and stored again.
 
-Kernels do the same on the device, by the `Encoding` that they are given here.
+Kernels do the same on the device, by the `Storage` that they are given here. Anything finer than a
+dtype is arithmetic, which `encoding` adds to the rule.
 """
 
 from __future__ import annotations
@@ -11,35 +12,42 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from stepfuse._language import randomness
+from stepfuse._language import blocking, randomness
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
 from stepfuse._torch import add_each, copy_each
 
+NOISE_WIDTH = 16
 #: One kind of value for a batch, as it is stored: in a stack, or in tensors that lie apart.
 Stored: TypeAlias = Tensor | list[Tensor]
 
 
-class Encoding(NamedTuple):
+class Storage(NamedTuple):
     """How a value is stored. One that is not ``dithered`` is rounded to the nearest."""
 
     dtype: torch.dtype
     dithered: bool = False
 
 
-def encoding_of(trace: Trace, leaf: Value, stochastic_rounding: bool) -> Encoding:
-    """The encoding of the parameter, or of one of its states."""
-    spec = None if leaf.op is Op.PARAM else trace.states[leaf.detail]
-    dtype, stochastic = (trace.dtype, True) if spec is None else (spec.dtype, spec.stochastic)
-    return Encoding(dtype, stochastic_rounding and stochastic and dtype == torch.bfloat16)
+def storage_of(trace: Trace, leaf: Value) -> Storage:
+    """That of the parameter, or of one of its states."""
+    holder = trace if leaf.op is Op.PARAM else trace.states[leaf.detail]
+    return Storage(holder.dtype, holder.stochastic)
+
+
+def run_of_leaf(trace: Trace, leaf: Value) -> int | None:
+    """None unless it is the scales of some blocks."""
+    return trace.states[leaf.detail].run if leaf.op is Op.STATE else None
 
 
 class Stack:
     """A stacked tensor of working values, with a row for each of some tensors of ``shape``."""
 
-    def __init__(self, tensor: Tensor, shape: Sequence[int]) -> None:
+    def __init__(self, tensor: Tensor, shape: Sequence[int], bits: Tensor | None = None) -> None:
         self.tensor = tensor
+        #: For `blocking`: a view as int32 if one came cheaply, and otherwise the tensor.
+        self.bits = tensor if bits is None else bits
         self.shaped = tensor if shape else tensor.view(-1)
         self._rows: list[Tensor] = []
 
@@ -84,17 +92,31 @@ def add(stored: list[Tensor], changes: Stack, scales: Sequence[float]) -> None:
         add_each([stored[at] for at in some], [rows[at] for at in some], scale)
 
 
-def dither(
-    stacks: list[Tensor], spare: Tensor, keys: Sequence[int], step_keys: Sequence[int]
-) -> None:
+def store_scales(stored: Stored, scales: Tensor, run: int) -> None:
+    packed = blocking.pack_scales(scales, run)
+    store(stored, packed.view(stored.shape) if isinstance(stored, Tensor) else packed)
+
+
+def draw(spare: Tensor, keys: Sequence[int], step_keys: Sequence[int]) -> Tensor:
+    """A uniform 16-bit number for each element of a stack, in its memory if that is int32."""
+    draws = spare if spare.dtype == torch.int32 else torch.empty_like(spare, dtype=torch.int32)
+    randomness.fill_bits(draws, keys, step_keys)
+    return draws
+
+
+def noise(draws: Tensor, bits: int, out: Tensor) -> Tensor:
+    """`Op.NOISE`."""
+    low = draws if bits == NOISE_WIDTH else torch.bitwise_and(draws, 2**bits - 1)
+    return out.copy_(low).mul_(2.0**-bits)
+
+
+def dither(stacks: list[Tensor], draws: Tensor) -> None:
     """Round float32 to bfloat16 values in place, up with a probability equal to what is dropped.
 
     The stacks share their noise, so that rounding does not drive copies of the weights apart.
     """
-    noise = spare.view(torch.int32)
-    randomness.fill_bits(noise, keys, step_keys)
     for stack in stacks:
         bits = stack.view(torch.int32)
         if stack.is_cuda:  # its NaN is all ones, and would carry over into zero
             bits.clamp_max_(0x7FC00000)
-        bits.add_(noise).bitwise_and_(-0x10000)
+        bits.add_(draws).bitwise_and_(-0x10000)

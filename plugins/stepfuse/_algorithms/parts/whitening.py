@@ -10,13 +10,18 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from stepfuse._language.matrices import matmul
 from stepfuse._language.stacked import norm
 from stepfuse._language.values import Shape
+from stepfuse._optimizer.part import Part
+from stepfuse._state.loading import SavedGroup
 
 # A longer side is whitened in equal blocks, which bounds the work and the state per weight.
 _LARGEST_BLOCK = 256
+# A side with no divisor from this to the largest block is padded with zeros.
+_SMALLEST_BLOCK = 32
 # Added to a covariance whose diagonal is about 1, so no direction is amplified over 32 times.
 _DAMPING = 1e-3
 
@@ -30,7 +35,24 @@ def factor_shape(shape: Shape) -> Shape:
     """The number of blocks, and each one's rows and columns."""
     side = min(shape[0], math.prod(shape[1:]))
     block = next(size for size in range(_LARGEST_BLOCK, 0, -1) if side % size == 0)
-    return side // block, block, block
+    if block < min(side, _SMALLEST_BLOCK):
+        block = -(-side // -(-side // _LARGEST_BLOCK))
+    return -(-side // block), block, block
+
+
+class EarlierBlocks(Part):
+    """Format 1 cut a side into blocks of its largest divisor, however small. Their scales stay."""
+
+    def resume(self, saved: SavedGroup) -> None:
+        for param, _, state in saved.entries:
+            for key in state.keys() & {"covariance", "inverse_root"} if param.ndim > 1 else ():
+                old, (count, block, _) = state[key], factor_shape(tuple(param.shape))
+                side = min(len(param), param[0].numel())
+                if old.ndim == 3 and old.shape[1] < block and len(old) * old.shape[1] == side:
+                    diagonal = pad(
+                        old.diagonal(dim1=1, dim2=2).flatten(), (0, count * block - side)
+                    )
+                    state[key] = diagonal.view(count, block).diag_embed()
 
 
 def identity(shape: Shape, params: Tensor) -> Tensor:
@@ -43,7 +65,19 @@ def whiten(x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, *, refresh:
 
     With ``refresh``, ``root`` is first recomputed. Both stay as they are where ``mix`` is 0.
     """
-    tall, (count, blocks, block, _) = is_tall(tuple(x.shape[1:])), root.shape
+    tall, padded = is_tall(tuple(x.shape[1:])), root.shape[1] * root.shape[2]
+    rows, columns = x.shape[1], math.prod(x.shape[2:])
+    if not (extra := padded - min(rows, columns)):
+        return _whiten(x, mix, covariance, root, tall, refresh)
+    matrices = pad(x.flatten(2), (0, extra) if tall else (0, 0, 0, extra))
+    whitened = _whiten(matrices, mix, covariance, root, tall, refresh)
+    return whitened[:, :rows, :columns].reshape(x.shape).contiguous()
+
+
+def _whiten(
+    x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, tall: bool, refresh: bool
+) -> Tensor:
+    count, blocks, block, _ = root.shape
     if blocks == 1:
         covariance, root = covariance[:, 0], root[:, 0]
 
@@ -61,7 +95,8 @@ def whiten(x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, *, refresh:
     covariance.lerp_(matmul(rows, columns).div_(rows.shape[-1]), mix)
     if refresh:
         fresh = inverse_root(covariance.view(-1, block, block)).view(root.shape)
-        torch.where(mix > 0, fresh, root, out=root)
+        torch.where(mix > 0, fresh.to(root.dtype), root, out=root)
+    root = root.to(x.dtype)
     factors = (given, root) if tall else (root, given)
     if blocks == 1:
         return matmul(*factors).view(x.shape).contiguous()

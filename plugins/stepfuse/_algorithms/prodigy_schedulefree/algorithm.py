@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from stepfuse._algorithms.parts import average, distance, estimate, step_size
+from stepfuse._algorithms.parts import average, distance, estimate, schedule_free, step_size
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
 from stepfuse._language.columns import plain
@@ -22,7 +22,7 @@ from .rule import update
 
 class ProdigyScheduleFreeAlgorithm(Algorithm):
     phase_reads = ("zero_start",)
-    uses = (step_size.StepSize, Conflicts, average.ScheduleFree, distance.Distance)
+    uses = (step_size.StepSize, Conflicts, schedule_free.ScheduleFree, distance.Distance)
     sums = ("a", "b", "moved")
     running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step
     state_saving_flags = ("zero_start", "frozen")
@@ -70,7 +70,7 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
             numbers.update(tau=1.0, atan_scale=4 / math.pi)
         if group["use_schedulefree"]:
             mix, xi, _ = average.mixing(group, h, group["schedulefree_c"])
-            numbers.update(average_mix=mix, xi=xi, h_xi=h * xi)
+            numbers.update(average_mix=mix, xi=xi, h_xi=h * xi, lean=average.lean(group))
         flags = {
             "legacy": settings.legacy,
             "zero_start": phase,

@@ -13,7 +13,7 @@ import torch
 
 from stepfuse._algorithms.parts import average, estimate
 from stepfuse._algorithms.parts.cautious import cautious
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._language.values import Value, call, cut
 
 from . import muon
@@ -88,9 +88,12 @@ def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) ->
         return old if c.adopt else new
 
     if c.focus:
-        return fed(t.state("exp_avg_sq", t.state_dtype), w)
+        return fed(
+            t.state("exp_avg_sq", t.state_dtype, holds=Holds.EXACT), w
+        )  # an average of weights
     if not c.factored or len(t.true_shape) < 2 or max(t.shape) < _MIN_FACTORED:
-        return fed(t.state("exp_avg_sq", t.state_dtype), g * g).sqrt() * c.v_unscale
+        v = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
+        return fed(v, g * g).sqrt() * c.v_unscale
 
     *_, b, a = sorted(range(len(t.shape)), key=lambda axis: (t.shape[axis], axis))
     dtype = t.working_dtype if c.factored_fp32 else t.state_dtype

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from stepfuse._devices import chunk_elements
 from stepfuse._drivers.tasks import Batch
+from stepfuse._language import blocking
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import StateKey
 from stepfuse._language.values import Value
@@ -25,11 +26,15 @@ def run_batch(
     params = batch.members.params
     device = params[0].device
     shape = trace.true_shape if program.slabs is None else (chunk_elements(device),)
-    buffers = len(program.scratch) + bool(program.dithered)
-    scratch = workspace.take(buffers, len(params), shape, dtype, device)
+    buffers = len(program.scratch) + program.draws
+    scratch = workspace.take(
+        buffers, len(params), shape, dtype, device, program.draws or bool(program.bits)
+    )
     registers = program.registers.copy()
     for register, buffer in zip(program.scratch, scratch, strict=False):
         registers[register] = buffer.tensor
+    for at, register in program.bits.items():
+        registers[register] = scratch[at].bits
 
     def stored(leaf: Value) -> Stored:
         if leaf.detail is not None:
@@ -40,13 +45,20 @@ def run_batch(
     numbers = batch.numbers(trace, [name for name, _ in program.numbers])
     for name, register in program.numbers:
         registers[register] = numbers[name]
+    if program.draws:
+        draws = storage.draw(scratch[-1].bits, batch.random_keys(), batch.step_keys())
     for leaf, register, at in program.inputs:
-        if leaf.op is Op.SUPPLIED:
+        into = None if at is None else scratch[at]
+        if into and leaf.op is Op.NOISE:
+            registers[register] = storage.noise(draws, leaf.detail, into.tensor)
+        elif into and (run := storage.run_of_leaf(trace, leaf)):
+            blocking.unpack_scales(state[leaf.detail], run, into.bits)
+            registers[register] = into.tensor
+        elif leaf.op is Op.SUPPLIED:
             registers[register] = batch.supplied(leaf.detail).view(-1, *trace.shape).to(dtype)
         elif leaf.op is Op.BUFFER:
             registers[register] = stored(leaf)
         else:
-            into = None if at is None else scratch[at]
             registers[register] = storage.load(stored(leaf), dtype, into)
 
     if program.slabs is None:
@@ -56,9 +68,12 @@ def run_batch(
         program.slabs.run(registers, large, program.scratch, chunk_elements(device))
 
     if program.dithered:
-        results = [registers[at] for at in program.dithered]
-        storage.dither(results, scratch[-1].tensor, batch.random_keys(), batch.step_keys())
+        storage.dither([registers[at] for at in program.dithered], draws)
     for leaf, register, at in program.outputs:
+        if run := storage.run_of_leaf(trace, leaf):
+            scales = registers[register] if at is None else scratch[at].bits
+            storage.store_scales(stored(leaf), scales, run)
+            continue
         if leaf.op is Op.STATE:
             storage.store(stored(leaf), registers[register])
             continue

@@ -26,7 +26,7 @@ class EagerDriver:
     def run(self, batches: list[Batch], sums: Sums) -> None:
         for batch in batches:
             members, program = batch.members, self._program(batch)
-            members.provide(program.trace)
+            batch.provide(program.trace)
             # Scattered rows are copied, and state can be much larger than its parameter.
             parts = [batch]
             if not members.are_adjacent():
@@ -52,6 +52,6 @@ class EagerDriver:
         )
         key = (variant, block.shape, block.dtype, block.device, dense)
         if key not in self._programs:
-            trace = variant.rule.trace(block.shape, block.dtype)
+            trace = variant.trace(block.shape, block.dtype)
             self._programs[key] = Program(trace, variant, block.device, alone, dense)
         return self._programs[key]

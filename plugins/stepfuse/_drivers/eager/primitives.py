@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._language import matrices, stacked
+from stepfuse._language import blocking, matrices, stacked
 from stepfuse._language.operations import Op
 from stepfuse._language.values import Shape, Value
 
@@ -88,7 +88,17 @@ POINTWISE: dict[Op, Callable[..., Tensor]] = {
     Op.ROUND: _round,
     Op.COPY: _copy,
     Op.ZERO_UNLESS: _zero_unless,
+    Op.FLOOR: torch.floor,
+    Op.BINADE: blocking.binade,
+    Op.BLOCK_SCALE: blocking.block_scale,
 }
+_DETAILS = {Op.ROUND: "dtype", Op.BLOCK_SCALE: "run"}
+
+
+def in_place(value: Value) -> Callable[..., Tensor]:
+    """The function for a value whose operation is in `POINTWISE`."""
+    function, keyword = POINTWISE[value.op], _DETAILS.get(value.op)
+    return partial(function, **{keyword: value.detail}) if keyword else function
 
 
 def allocating(value: Value) -> Callable[..., Tensor]:

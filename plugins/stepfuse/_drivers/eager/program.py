@@ -6,7 +6,6 @@ needed, so a rule written as plain formulas runs like hand-written in-place code
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,13 +13,13 @@ import torch
 from stepfuse._devices import chunk_elements
 from stepfuse._drivers.tasks import Variant
 from stepfuse._language.operations import Op
-from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value, in_order, operands
-from stepfuse._state.storage import encoding_of
+from stepfuse._state.encoding import Encoded
+from stepfuse._state.storage import storage_of
 
 from .gating import unconditional
 from .increments import as_increments, find_descent
-from .primitives import POINTWISE, Instruction, allocating
+from .primitives import POINTWISE, Instruction, allocating, in_place
 from .rewriting import Pair, simplified, unshared
 from .slabs import Slabs
 
@@ -41,12 +40,13 @@ class Program:
     """
 
     def __init__(
-        self, trace: Trace, variant: Variant, device: torch.device, alone: bool, dense: bool
+        self, trace: Encoded, variant: Variant, device: torch.device, alone: bool, dense: bool
     ) -> None:
         self.trace = trace
         self.in_place = alone and dense
         self.registers: list[Any] = []
         self.scratch: list[int] = []  # the register of each scratch buffer
+        self.bits: dict[int, int] = {}  # for some of those buffers, the register of its bits
         self.numbers: list[tuple[str, int]] = []
         self.inputs: list[Transfer] = []
         self.instructions: list[Instruction] = []
@@ -73,10 +73,9 @@ class Program:
         ]
         #: The registers of the results that are rounded stochastically.
         self.dithered = [
-            output.register
-            for output in self.outputs
-            if encoding_of(trace, output.value, variant.stochastic_rounding).dithered
+            output.register for output in self.outputs if storage_of(trace, output.value).dithered
         ]
+        self.draws = bool(self.dithered) or any(value.op is Op.NOISE for value in order)
         copies = (
             any(output.value.size > 1 for output in self.outputs)
             or any(source.scratch is not None for source in self.inputs)
@@ -150,8 +149,8 @@ class Program:
             self.numbers.append((value.detail, register))
             return
         scratch = None
-        if value.op in (Op.PARAM, Op.GRAD, Op.STATE):
-            if self._lies_in_place(value):
+        if value.op in (Op.PARAM, Op.GRAD, Op.STATE, Op.NOISE):
+            if value.op is not Op.NOISE and self._lies_in_place(value):
                 if value.op is not Op.GRAD:
                     self._memory[value] = register
             elif not needed:
@@ -166,13 +165,18 @@ class Program:
             self._register[arg] if isinstance(arg, Value) else self._new_register(arg)
             for arg in value.args
         )
-        function = POINTWISE.get(value.op) or allocating(value)
-        if value.op is Op.ROUND:
-            function = partial(function, dtype=value.detail)
+        function = in_place(value) if value.op in POINTWISE else allocating(value)
         if out is not None:
             self._memory[value] = out
-        self._register[value] = self._new_register()
-        self.instructions.append(Instruction(function, args, out, self._register[value]))
+        self._register[value] = result = self._new_register()
+        if value.op in (Op.BINADE, Op.BLOCK_SCALE) and out in self.scratch:
+            source = self._scratch_of(operands(value)[0])
+            args = args if source is None else (self._bits_of(source),)
+            self._register[value], out = out, self._bits_of(self.scratch.index(out))
+        self.instructions.append(Instruction(function, args, out, result))
+
+    def _bits_of(self, buffer: int) -> int:
+        return self.bits.setdefault(buffer, self._new_register())
 
     def _new_register(self, constant: float | None = None) -> int:
         # torch would convert a Python number to a tensor on every call.

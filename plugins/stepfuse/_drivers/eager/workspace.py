@@ -25,13 +25,19 @@ class Workspace:
         self._oversized = False
 
     def take(
-        self, buffers: int, count: int, shape: Shape, dtype: torch.dtype, device: torch.device
+        self,
+        buffers: int,
+        count: int,
+        shape: Shape,
+        dtype: torch.dtype,
+        device: torch.device,
+        with_bits: bool,
     ) -> list[Stack]:
         """``buffers`` stacks of ``count`` tensors."""
         full = (buffers, count, *(shape or (1,)))
         if device.type != "cpu":
-            return [Stack(x, shape) for x in torch.empty(full, dtype=dtype, device=device).unbind()]
-        key = (buffers, count, shape, dtype)
+            return _stacks(torch.empty(full, dtype=dtype, device=device), shape, with_bits)
+        key = (buffers, count, shape, dtype, with_bits)
         if (views := self._views.get(key)) is not None:
             return views
         size = math.prod(full) * dtype.itemsize
@@ -40,7 +46,7 @@ class Workspace:
             self._arena = torch.empty(size, dtype=torch.uint8, device="cpu")
             self._oversized = math.prod(full[1:]) > chunk_elements(device)
         memory = self._arena[:size].view(dtype).view(full)
-        return self._views.keep(key, [Stack(x, shape) for x in memory.unbind()])
+        return self._views.keep(key, _stacks(memory, shape, with_bits))
 
     def trim(self) -> None:
         """Keep no more than a few chunks between steps, and one step's views of them."""
@@ -52,3 +58,10 @@ class Workspace:
         self._views = Recent()
         self._arena = self._arena.new_empty(0)
         self._oversized = False
+
+
+def _stacks(memory: torch.Tensor, shape: Shape, with_bits: bool) -> list[Stack]:
+    """One view of all the buffers' bits saves two operations on each use of them."""
+    tensors = memory.unbind()
+    bits = memory.view(torch.int32).unbind() if with_bits and memory.itemsize == 4 else tensors
+    return [Stack(x, shape, each) for x, each in zip(tensors, bits, strict=True)]

@@ -12,6 +12,7 @@ from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Batch
 from stepfuse._errors import OptionError
 from stepfuse._state.blocks import largest_state
+from stepfuse._state.encoding import Encoded
 
 from . import trial
 from .job import Job
@@ -20,6 +21,8 @@ from .plan import Request, Route, route_for
 from .target import Target
 
 logger = logging.getLogger("stepfuse")
+
+_SLOW_8_BITS = "without it, state_bits=8 is slower than bitsandbytes' CUDA kernels"
 
 
 class KernelDriver:
@@ -30,7 +33,7 @@ class KernelDriver:
         self._launcher = Launcher()
         self._said: set[str] = set()
         #: For each kind of batch seen so far. None stands for one that is left to torch.
-        self.routes: dict[Hashable, Route | None] = {}
+        self.routes: dict[Hashable, Route[Encoded] | None] = {}
         #: Those on which kernels are in use.
         self.devices: dict[torch.device, Target] = {}
 
@@ -64,28 +67,30 @@ class KernelDriver:
     def _jobs(self, batch: Batch) -> Iterator[Job]:
         route, members = self._route(batch), batch.members
         assert route is not None
-        members.provide(route.trace)
+        batch.provide(route.trace)
         if len(route.plans) == 1 or members.are_adjacent():
             yield Job(route, batch)
         else:  # a call gets a copy of scattered rows, which can be far larger than the weights
             for some in slices(len(members), largest_state(route.trace), members.block.device):
                 yield Job(route, batch.part(some))
 
-    def _route(self, batch: Batch) -> Route | None:
+    def _route(self, batch: Batch) -> Route[Encoded] | None:
         block = batch.members.block
         key = (batch.variant, block.shape, block.dtype, batch.grads[0].dtype, block.device)
         if key not in self.routes:
             self.routes[key] = self._choose(batch, block.device)
         return self.routes[key]
 
-    def _choose(self, batch: Batch, device: torch.device) -> Route | None:
+    def _choose(self, batch: Batch, device: torch.device) -> Route[Encoded] | None:
         self.check(device)
         target = self._targets[0] if self._required else self._working_target(device)
         if target is None:
+            if device.type == "cuda" and batch.variant.precision.state_bits == 8:
+                self._say(self._targets[0].title, _SLOW_8_BITS, logging.WARNING)
             return None
         block, variant = batch.members.block, batch.variant
         dtypes = (block.dtype, batch.grads[0].dtype)
-        request = Request(target, variant.rule, block.shape, *dtypes, variant.stochastic_rounding)
+        request = Request(target, variant.rule, block.shape, *dtypes, variant.precision)
         if (route := route_for(request)) is None:
             self._say(target.title, "float64 has no kernels", logging.INFO)
         elif not self._required and (reason := trial.route_fault(request, device)):

@@ -10,6 +10,7 @@ import math
 
 import torch
 
+from stepfuse._language.blocking import FRACTION_WIDTH
 from stepfuse._language.operations import Op
 
 from .builder import Builder
@@ -20,11 +21,13 @@ SINGLE_TERMS, DOUBLE_TERMS = 5, 12
 
 
 def memory_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.int16 if dtype == torch.bfloat16 else dtype
+    return {torch.bfloat16: torch.int16, torch.uint8: torch.int8}.get(dtype, dtype)
 
 
 def decoded(x: Expression, dtype: torch.dtype) -> Expression:
-    """A stored value as float32."""
+    """A stored value as float32. uint8 is the exponent of a block's scale."""
+    if dtype == torch.uint8:
+        return ((x.to(torch.int32) & 0xFF) << FRACTION_WIDTH).view(torch.float32)
     if dtype == torch.bfloat16:
         return (x.to(torch.int32) << 16).view(torch.float32)
     return x if dtype == torch.float32 else x.to(torch.float32)
@@ -34,6 +37,10 @@ def encoded(x: Expression, dtype: torch.dtype) -> Expression:
     """The nearest stored value, and of two the even one."""
     if dtype == torch.bfloat16:
         return dithered(x, ((x.view(torch.int32) >> 16) & 1) + 0x7FFF)
+    if dtype == torch.uint8:
+        return (x.view(torch.int32) >> FRACTION_WIDTH).to(torch.int8)
+    if dtype == torch.int8:  # a code is a whole number already
+        return x.to(torch.int32).to(torch.int8)
     return x if dtype == torch.float32 else x.to(dtype)
 
 

@@ -47,6 +47,8 @@ class KernelOp(Enum):
     ALONG = auto()  # (a vector) an axis and a rank: the vector laid along that axis of a tile
     SUM = auto()  # (a tile) all its elements
     AXIS_SUM = auto()  # (a tile) the axis, which is kept
+    BLOCK_MAX = auto()  # (a tile of integers) its `Blocking`: the largest of each block
+    SPREAD = auto()  # (a value for each block) a `Blocking`: that value for each element
     CAST = auto()  # (a number) the dtype
     BITS = auto()  # (a number) a dtype of the same size, which the bits are read as
     MULTIPLE_OF = auto()  # (an integer or address) a divisor that the compiler may rely on
@@ -119,6 +121,22 @@ class Expression:
 
     def view(self, dtype: torch.dtype) -> Expression:
         return apply(KernelOp.BITS, self, detail=dtype)
+
+
+class Blocking(NamedTuple):
+    """A tile's shape, and the width of an encoding's blocks along its last axis."""
+
+    shape: tuple[int, ...]
+    width: int
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """The shape with one more axis, for the elements of a block."""
+        return (*self.shape[:-1], self.shape[-1] // self.width, self.width)
 
 
 def expression(term: Term) -> Expression:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stepfuse._drivers.tasks import Batch
 from stepfuse._language.matrices import in_full_precision
-from stepfuse._language.trace import StateKey
+from stepfuse._language.trace import StateKey, Trace
 from stepfuse._state.blocks import Rows
 from stepfuse._torch import copy_each
 
@@ -19,7 +19,7 @@ from .segments import Segment
 
 
 class Job:
-    def __init__(self, route: Route, batch: Batch) -> None:
+    def __init__(self, route: Route[Trace], batch: Batch) -> None:
         self.route, self.batch, self.members = route, batch, batch.members
         self.device, size = batch.members.block.device, route.plans[0].load.elements
         self.elements = size * len(batch.grads)

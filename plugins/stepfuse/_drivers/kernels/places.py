@@ -7,9 +7,10 @@ import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import reduce
 
+from stepfuse._language.blocking import BLOCK
 from stepfuse._language.domains import Domain
 
-from .ir import Expression, KernelOp, apply, lanes_along, least
+from .ir import Blocking, Expression, KernelOp, apply, lanes_along, least
 from .table import Entry
 from .tiling import power_of_two
 
@@ -57,6 +58,39 @@ class Places:
                 pointer += rest % self.entry.length(axis) * self.entry.size(inner)
             rest = self._let(rest // self.entry.length(axis))
         return pointer, mask
+
+    @property
+    def blocking(self) -> Blocking:
+        return Blocking(tuple(self.blocks), min(BLOCK, self.blocks[-1]))
+
+    def of_scales(self, pointer: Expression) -> tuple[Expression, Expression | None]:
+        """As `of`, for the scale of each block. Blocks start afresh along the last axis."""
+        entry, width, last = self.entry, self.blocking.width, len(self.blocks) - 1
+        offset = lanes = self._let(lanes_along(last, self.blocking.blocks[:-1]))
+        if last in self._at:
+            offset = self._let(self._let(self._start(last) // BLOCK) + lanes)
+        if last:
+            in_run = entry.ceiling(entry.extent(last), BLOCK)
+            offset = self._let(self._let(self.offset(range(last)) * in_run) + offset)
+        # A lone block of a narrow tile begins inside the tensor.
+        narrow = self._tiling.geometry.narrow
+        inside = [] if narrow else self._inside(range(last + 1), {last: lanes * width})
+        return self._let(pointer + offset), self._let(
+            reduce(operator.and_, inside)
+        ) if inside else None
+
+    def of_sampled_scales(
+        self, pointer: Expression, stride: int
+    ) -> tuple[Expression, Expression | None]:
+        """As `of_samples`, for the scale of the block that each sample is in."""
+        samples, mask = self.samples(stride)
+        place = self._let(samples * stride)
+        if self._tiling.has_whole_blocks:
+            return pointer + place // BLOCK, mask
+        run = self.entry.length(len(self.blocks) - 1)
+        return pointer + (
+            place // run * self.entry.ceiling(run, BLOCK) + place % run // BLOCK
+        ), mask
 
     def offset(
         self, axes: Collection[int], lanes: Mapping[int, Expression] = _OWN_LANES

@@ -6,15 +6,17 @@ from collections.abc import Hashable
 from copy import copy
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from stepfuse._drivers import sums
+from stepfuse._language.operations import Op
 from stepfuse._language.rule import Rule
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Shape
-from stepfuse._state.storage import encoding_of
+from stepfuse._state.encoding import Encoded, Precision
+from stepfuse._state.storage import storage_of
 
 from .schedule import Schedule
 from .segments import Segment, cut_at_calls
@@ -22,7 +24,9 @@ from .stages import lower
 from .table import Setting
 from .target import Executable, Load, Target
 
-_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
+Whole = TypeVar("Whole", bound=Trace, covariant=True)
+
+_DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8}
 _built: dict[Hashable, tuple[Executable, ...]] = {}
 
 
@@ -34,7 +38,7 @@ class Request(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     grad_dtype: torch.dtype
-    stochastic_rounding: bool
+    precision: Precision
 
 
 class Plan:
@@ -49,8 +53,8 @@ class Plan:
             _built[form] = tuple(target.build(stage.kernel) for stage in lower(schedule, setting))
         #: One for each stage. Plans with the same ones share their launches.
         self.executables = _built[form]
-        encodings = (encoding_of(trace, x.old, setting.stochastic_rounding) for x in trace.stores)
-        self.dithers = any(encoding.dithered for encoding in encodings)
+        self.dithers = any(storage_of(trace, store.old).dithered for store in trace.stores)
+        self.dithers |= any(value.op is Op.NOISE for value in schedule.domains)
         size, line = self.tiling.size, target.geometry.vector
         sizes = (schedule.parts(x) * size(schedule.domains[x]) for x in schedule.scratched)
         *self.scratch_offsets, scratch = accumulate((n + -n % line for n in sizes), initial=0)
@@ -63,10 +67,10 @@ class Plan:
         return plan
 
 
-class Route:
+class Route(Generic[Whole]):
     """A whole rule, and a plan for each of its segments."""
 
-    def __init__(self, trace: Trace, plans: tuple[Plan, ...]) -> None:
+    def __init__(self, trace: Whole, plans: tuple[Plan, ...]) -> None:
         self.trace, self.plans = trace, plans
         #: In bytes, of the weights and gradients.
         self.alignment = max(
@@ -75,11 +79,11 @@ class Route:
 
 
 @lru_cache(2048)
-def route_for(request: Request) -> Route | None:
+def route_for(request: Request) -> Route[Encoded] | None:
     """None stands for a rule that is left to torch."""
-    target, rule, shape, dtype, grad_dtype, stochastic_rounding = request
-    trace = rule.trace(shape, dtype)
+    target, rule, shape, dtype, grad_dtype, precision = request
+    trace = Encoded(rule.trace(shape, dtype), precision)
     if not {dtype, grad_dtype, *(spec.dtype for spec in trace.states.values())} <= _DTYPES:
         return None
-    setting = Setting(grad_dtype, stochastic_rounding, rule.numbers, sums.columns(rule.sums))
+    setting = Setting(grad_dtype, rule.numbers, sums.columns(rule.sums))
     return Route(trace, tuple(Plan(target, part, setting) for part in cut_at_calls(trace)))

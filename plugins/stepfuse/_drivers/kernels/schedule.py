@@ -16,6 +16,9 @@ from stepfuse._language.values import Operand, Value, in_order, source_of
 
 from .tiling import Geometry, tile
 
+# The tiling says all that these operations' details do.
+_SHAPE_DETAILS = (Op.AXIS_MEAN, Op.BLOCK_SCALE)
+
 
 class Schedule(Passes):
     def __init__(self, trace: Trace, geometry: Geometry) -> None:
@@ -44,13 +47,18 @@ class Schedule(Passes):
 
         return (
             tuple(
-                (x.op, named(x.args), None if x.op is Op.AXIS_MEAN else x.detail, domain)
+                (x.op, named(x.args), None if x.op in _SHAPE_DETAILS else x.detail, domain)
                 for x, domain in self.domains.items()
             ),
             (*map(named, trace.stores), *trace.sums, named([*trace.sums.values(), trace.healthy])),
-            (trace.dtype, *((key, x.dtype, x.stochastic) for key, x in trace.states.items())),
+            (
+                trace.dtype,
+                trace.stochastic,
+                *((key, x.dtype, x.stochastic) for key, x in trace.states.items()),
+            ),
             tiling._replace(lengths=tiling.lengths[2:] if tiling.fold > 1 else (), span=0),
             tiling.vectorised,
+            bool(trace.blocked_by) and tiling.has_whole_blocks,
         )
 
     def _is_total(self, reduction: Value) -> bool:

@@ -109,7 +109,8 @@ class _Cutter:
     ) -> Segment:
         whole, keys = self._trace, self._keys
         part = Trace(whole.true_shape, whole.dtype, guard=False)
-        part.param = whole.param
+        part.param, part.stochastic = whole.param, whole.stochastic
+        part.blocked_by = whole.blocked_by
 
         @cache
         def temporary(value: Value) -> Value:

@@ -13,7 +13,7 @@ from stepfuse._language.domains import Domain
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import ONE
 from stepfuse._language.values import Value
-from stepfuse._state.storage import Encoding, encoding_of
+from stepfuse._state.storage import Storage, run_of_leaf, storage_of
 
 from .builder import Builder
 from .functions import memory_dtype
@@ -36,7 +36,6 @@ class Setting(NamedTuple):
     """What a kernel depends on, besides the trace."""
 
     grad_dtype: torch.dtype
-    stochastic_rounding: bool
     numbers: tuple[str, ...]
     sums: tuple[str, ...]
 
@@ -98,19 +97,20 @@ class Entry:
     def ceiling(self, count: Expression, divisor: Expression | int) -> Expression:
         return self.code.let((count + (divisor - 1)) // divisor)
 
-    def encoding(self, leaf: Value) -> Encoding:
+    def storage(self, leaf: Value) -> Storage:
         if leaf.op is Op.GRAD:
-            return Encoding(self.setting.grad_dtype)
-        return encoding_of(self.schedule.trace, leaf, self.setting.stochastic_rounding)
+            return Storage(self.setting.grad_dtype)
+        return storage_of(self.schedule.trace, leaf)
 
     def pointer(self, leaf: Value, writes: bool) -> Expression:
         tiling, column = self.schedule.tiling, column_of(leaf)
         self.touched[column, writes] = leaf
-        dtype = memory_dtype(self.encoding(leaf).dtype)
+        dtype = memory_dtype(self.storage(leaf).dtype)
         pointer = apply(KernelOp.POINTER, self._load(column), detail=dtype)
         whole = self.schedule.domains[leaf] == Domain(frozenset(range(len(tiling.lengths))))
-        if whole and tiling.vectorised:
-            pointer = apply(KernelOp.MULTIPLE_OF, pointer, detail=tiling.geometry.alignment)
+        if whole and tiling.vectorised and not run_of_leaf(self.schedule.trace, leaf):
+            bytes_ = min(tiling.geometry.alignment, tiling.geometry.vector * dtype.itemsize)
+            pointer = apply(KernelOp.MULTIPLE_OF, pointer, detail=bytes_)
         return self.code.let(pointer)
 
     def scratch(self, total: Value, writes: bool) -> Expression:

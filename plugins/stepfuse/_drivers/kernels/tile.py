@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from stepfuse._drivers.passes import inputs, is_guarded_gradient
+from stepfuse._language.blocking import EXPONENT_BITS, LEAST_SCALE
 from stepfuse._language.domains import Domain
 from stepfuse._language.operations import AVERAGED, REDUCTIONS, SQUARED, Op
 from stepfuse._language.trace import Store
 from stepfuse._language.values import Operand, Value, source_of
+from stepfuse._state.storage import run_of_leaf
 
 from . import functions
 from .functions import decoded, encoded
@@ -39,6 +41,8 @@ class Tile:
         for value in values:
             if isinstance(value, Value) and (value, stride) not in self._fetched:
                 self._fetched.add((value, stride))
+                if value.op is Op.NOISE:
+                    continue
                 if not value.args or value in self._schedule.totals or value in self._kept:
                     self._load(value, stride)
                 else:
@@ -71,20 +75,40 @@ class Tile:
         # Another thread may not have read the old value yet, as part of a sample, say.
         self._entry.code.do(Barrier())
         for old, new, when in ready:
-            self.write(self._entry.pointer(old, True), self._schedule.domains[old], new, when)
+            pointer = self._entry.pointer(old, True)
+            if run_of_leaf(self._schedule.trace, old):
+                address, mask = self.places.of_scales(pointer)
+                self._entry.code.do(Write(address, new, mask), when)
+            else:
+                self.write(pointer, self._schedule.domains[old], new, when)
 
     def condition(self, when: Value | None) -> Expression | None:
         return None if when is None else self._let(self.value(when) > 0)
 
     def _stored(self, store: Store) -> Expression:
-        entry, new = self._entry, self.value(store.new)
-        encoding = entry.encoding(store.old)
-        if not encoding.dithered:
-            return self._let(encoded(new, encoding.dtype))
-        # Copies of the weights share their noise, so that rounding does not drive them apart.
+        storage, is_scale = self._entry.storage(store.old), store.new.op is Op.BLOCK_SCALE
+        new = self._block_scale(store.new) if is_scale else self.value(store.new)
+        if storage.dithered:
+            return self._let(functions.dithered(new, self._draws(store.old)))
+        return self._let(encoded(new, storage.dtype))
+
+    def _draws(self, like: Value) -> Expression:
+        """Copies of the weights share their noise, so that rounding does not drive them apart."""
+        entry = self._entry
         key = self._let(entry.field("key") + entry.field("index") * 0x632BE5AB)
-        offset = self.places.offset(self._schedule.domains[store.old].axes)
-        return self._let(functions.dithered(new, functions.noise(entry.code, offset, key)))
+        offset = self.places.offset(self._schedule.domains[like].axes)
+        return functions.noise(entry.code, offset, key)
+
+    def _block_scale(self, scale: Value) -> Expression:
+        """One for each block."""
+        exponents = self.value(source_of(scale)).view(torch.int32) & EXPONENT_BITS
+        if (mask := self.places.mask(self._schedule.domains[scale])) is not None:
+            exponents = select(mask, exponents, 0)
+        largest = apply(KernelOp.BLOCK_MAX, self._let(exponents), detail=self.places.blocking)
+        return self._let(apply(Op.MAX, self._let(largest).view(torch.float32), LEAST_SCALE))
+
+    def _spread(self, scales: Expression) -> Expression:
+        return apply(KernelOp.SPREAD, self._let(scales), detail=self.places.blocking)
 
     def _formula(self, value: Value, stride: int) -> Expression:
         op = value.op
@@ -94,9 +118,19 @@ class Tile:
             return self._reduction(value, stride)
         if op is Op.SAMPLE or is_guarded_gradient(value):
             return self.value(value.args[0], value.detail or stride)
+        if op is Op.NOISE:
+            low = self._draws(value) & (2**value.detail - 1)
+            return low.to(torch.float32) * 2.0**-value.detail
+        if op is Op.BLOCK_SCALE:
+            return self._spread(self._block_scale(value))
         if not value.args:
-            return decoded(self._load(value, stride), self._entry.encoding(value).dtype)
+            x = decoded(self._load(value, stride), self._entry.storage(value).dtype)
+            return (
+                self._spread(x) if stride == 1 and run_of_leaf(self._schedule.trace, value) else x
+            )
         args = [self.value(arg, stride) for arg in value.args]
+        if op is Op.BINADE:
+            return (args[0].view(torch.int32) & EXPONENT_BITS).view(torch.float32)
         if op is Op.ZERO_UNLESS:
             return select(self._let(args[1] > 0), args[0], 0.0)
         if op is Op.ROUND:
@@ -115,6 +149,10 @@ class Tile:
         if value.op is Op.NUMBER:
             return entry.number(value.detail)
         pointer = entry.scratch(value, False) if value.args else entry.pointer(value, False)
+        if run_of_leaf(self._schedule.trace, value):
+            if stride > 1:
+                return self._let(load(*self.places.of_sampled_scales(pointer, stride)))
+            return self._let(load(*self.places.of_scales(pointer)))
         if stride > 1 and domain.axes:
             return self._let(load(*self.places.of_samples(pointer, domain, stride)))
         return self._let(load(*self.places.of(pointer, domain)))

@@ -6,11 +6,10 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple, Protocol
 
-from stepfuse._language.domains import Domain, domains, long_axes
+from stepfuse._language.blocking import BLOCK
+from stepfuse._language.domains import Domain, domains, merge_axes
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
-
-_LONGEST_PERIOD = 15
 
 
 class Geometry(Protocol):
@@ -54,6 +53,11 @@ class Tiling(NamedTuple):
     def vectorised(self) -> bool:
         return self.lengths[-1] * self.fold % self.geometry.vector == 0
 
+    @property
+    def has_whole_blocks(self) -> bool:
+        """Whether an encoding's blocks follow each other without a short one between them."""
+        return len(self.lengths) == 1 or self.lengths[-1] * self.fold % BLOCK == 0
+
     def regions(self, axes: Iterable[int]) -> int:
         extents = folded(self.lengths, self.fold)
         reach = (self.blocks[0] * self.span, *self.blocks[1:])
@@ -78,24 +82,8 @@ def power_of_two(least: int) -> int:
 def tile(trace: Trace, geometry: Geometry) -> tuple[Tiling, dict[Value, Domain]]:
     """The tiling, and each value's domain in terms of its axes."""
     found = domains(trace)
-    kinds = {domain.axes for domain in found.values()}
-    lengths: list[int] = []
-    merged: dict[int, int] = {}
-    before = None
-    for axis in long_axes(trace):
-        role = [axis in kind for kind in kinds]
-        if role != before:
-            lengths.append(1)
-        lengths[-1] *= trace.shape[axis]
-        merged[axis], before = len(lengths) - 1, role
-    renamed = {kind: frozenset(map(merged.__getitem__, kind)) for kind in kinds}
-    folds = (
-        len(lengths) == 3
-        and lengths[1] % geometry.vector == 0
-        and lengths[2] % geometry.vector != 0
-        and lengths[2] <= _LONGEST_PERIOD
-        and all(2 in axes for axes in renamed.values() if 1 in axes)
-    )
-    return geometry.tiling(tuple(lengths), geometry.vector if folds else 1), {
-        value: Domain(renamed[domain.axes], domain.stride) for value, domain in found.items()
+    merged = merge_axes(trace, {domain.axes for domain in found.values()} | trace.blocked_by)
+    vector = BLOCK if trace.blocked_by else geometry.vector
+    return geometry.tiling(merged.lengths, vector if merged.folds(vector) else 1), {
+        value: Domain(merged.renamed[domain.axes], domain.stride) for value, domain in found.items()
     }

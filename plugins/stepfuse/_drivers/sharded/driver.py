@@ -18,13 +18,15 @@ from stepfuse._devices import slices
 from stepfuse._drivers.passes import Passes
 from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Batch
-from stepfuse._language import randomness
+from stepfuse._language import blocking, randomness
 from stepfuse._language.domains import domains
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import SKIPPED, Store
 from stepfuse._language.values import Value, source_of
 from stepfuse._state import storage
+from stepfuse._state.encoding import Encoded
 from stepfuse._state.shards import Shard, own_rows, provide_state, shard_of
+from stepfuse._state.storage import storage_of
 from stepfuse._torch import local
 
 from .evaluation import Evaluation
@@ -32,13 +34,13 @@ from .evaluation import Evaluation
 
 class ShardedDriver:
     def __init__(self) -> None:
-        self._passes: dict[Hashable, Passes] = {}
+        self._passes: dict[Hashable, tuple[Encoded, Passes]] = {}
 
     def accepts(self, batch: Batch) -> bool:
         return batch.members.sharded
 
     def run(self, batches: list[Batch], sums: Sums) -> None:
-        families = [_Family(self._plan(batch), batch) for batch in batches]
+        families = [_Family(*self._plan(batch), batch) for batch in batches]
         _add_over_ranks([item for family in families for item in family.to_gather()])
         for level in range(max(family.passes.last for family in families) + 1):
             _add_over_ranks([item for family in families for item in family.make_pass(level)])
@@ -48,12 +50,12 @@ class ShardedDriver:
     def end_step(self) -> None:
         """Nothing is kept but plans."""
 
-    def _plan(self, batch: Batch) -> Passes:
+    def _plan(self, batch: Batch) -> tuple[Encoded, Passes]:
         shape, dtype = tuple(batch.members.params[0].shape), batch.members.params[0].dtype
         key = (batch.variant, shape, dtype)
         if key not in self._passes:
-            trace = batch.variant.rule.trace(shape, dtype)
-            self._passes[key] = Passes(trace, domains(trace), frozenset({0}))
+            trace = batch.variant.trace(shape, dtype, sharded=True)
+            self._passes[key] = (trace, Passes(trace, domains(trace), frozenset({0})))
         return self._passes[key]
 
 
@@ -73,8 +75,8 @@ def _add_over_ranks(items: list[tuple[Any, Tensor]]) -> None:
 class _Family:
     """Tensors of one shape, dtype, variant and sharding."""
 
-    def __init__(self, passes: Passes, batch: Batch) -> None:
-        self.passes, self._trace, self._batch = passes, passes.trace, batch
+    def __init__(self, trace: Encoded, passes: Passes, batch: Batch) -> None:
+        self.passes, self._trace, self._batch = passes, trace, batch
         self._whole, self._states = batch.members.params, batch.members.states
         self._shard = self._own = shard_of(self._whole[0])
         self._params = [*map(local, self._whole)]
@@ -96,8 +98,11 @@ class _Family:
     def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
         """Returns this rank's partial sums, which must be added over the ranks in place."""
         if level == 0:
-            for state, param, rows in zip(self._states, self._whole, self._params, strict=True):
-                provide_state(self._trace, state, param, rows, self._shard)
+            each = zip(
+                self._states, self._whole, self._params, self._batch.host_numbers(), strict=True
+            )
+            for state, param, rows, number in each:
+                provide_state(self._trace, state, param, rows, self._shard, number)
         totals = self.passes.totals_of(level)
         stores = self.passes.divided_stores if level == self.passes.last else []
         parts: dict[Value, list[Tensor]] = defaultdict(list)
@@ -141,33 +146,44 @@ class _Family:
     def _load(self, some: slice, numbers: dict[str, Tensor], leaf: Value) -> Tensor:
         if leaf.op is Op.NUMBER:
             return numbers[leaf.detail]
+        if leaf.op is Op.NOISE:
+            return storage.noise(self._draws(some), leaf.detail, self._empty(some))
+        if run := storage.run_of_leaf(self._trace, leaf):
+            packed = torch.stack(self._tensors(leaf, some))
+            return blocking.unpack_scales(packed, run, self._empty(some))
         return storage.load(self._tensors(leaf, some), self._trace.working_dtype)
+
+    def _empty(self, some: slice) -> Tensor:
+        rows = self._params[some]
+        return rows[0].new_empty((len(rows), *rows[0].shape), dtype=self._trace.working_dtype)
+
+    def _draws(self, some: slice) -> Tensor:
+        batch, spare = self._batch.part(some), self._empty(some)
+        keys = batch.random_keys()
+        if self._shard.start:  # each rank's rows get noise of their own
+            keys = [randomness.key(key, self._shard.start) for key in keys]
+        return storage.draw(spare, keys, batch.step_keys()) if spare.numel() else spare.int()
 
     def _needs(self, stores: list[Store]) -> list[Value]:
         needs = [x for store in stores for x in store]
         return [x for x in (*needs, self._trace.healthy) if x is not None]
 
     def _store(self, stores: list[Store], known: dict[Value, Tensor], some: slice) -> None:
-        batch, results = self._batch.part(some), {}
+        results = {}
         for store in stores:
             old, new = known[store.old], known[store.new]
             if store.when is None:
                 results[store.old] = new.expand_as(old).clone().contiguous()
             else:
                 results[store.old] = torch.where(known[store.when] > 0, new, old).contiguous()
-        stochastic = batch.variant.stochastic_rounding
-        dithered = [
-            result
-            for leaf, result in results.items()
-            if storage.encoding_of(self._trace, leaf, stochastic).dithered and result.numel()
-        ]
-        if dithered:
-            keys = batch.random_keys()
-            if self._shard.start:  # each rank's rows get noise of their own
-                keys = [randomness.key(key, self._shard.start) for key in keys]
-            storage.dither(dithered, torch.empty_like(dithered[0]), keys, batch.step_keys())
+        trace = self._trace
+        if dithered := [x for leaf, x in results.items() if storage_of(trace, leaf).dithered]:
+            storage.dither(dithered, self._draws(some).view(dithered[0].shape))
         for leaf, result in results.items():
-            storage.store(self._tensors(leaf, some), result)
+            if run := storage.run_of_leaf(trace, leaf):
+                storage.store_scales(self._tensors(leaf, some), result, run)
+            else:
+                storage.store(self._tensors(leaf, some), result)
 
 
 def _placed_like(grad: Any, param: Any) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from stepfuse._drivers.eager.primitives import POINTWISE
+from stepfuse._drivers.eager.primitives import in_place
 from stepfuse._drivers.passes import Passes, inputs
 from stepfuse._language import stacked
 from stepfuse._language.operations import AVERAGED, REDUCTIONS, SQUARED, Op
@@ -80,4 +80,4 @@ class Evaluation:
             sample = sample_by_row(first, self._passes.trace.shape, value.detail, self._shard)
             return sample.view(len(first), *self.shape(value))
         args = [known[x] if isinstance(x, Value) else first.new_full((), x) for x in value.args]
-        return POINTWISE[value.op](*args, *([value.detail] if value.op is Op.ROUND else []))
+        return in_place(value)(*args)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import struct
 from array import array
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
 _SUFFIXES = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 REALS = ("half", "float", "double")
-BITS = {"i1": 1, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
+BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 
 
 class Item(NamedTuple):
@@ -134,15 +135,19 @@ class Emitter:
         return self.emit(f"getelementptr {address.target}, {address}, {offset}", result)
 
     def total(self, x: Item) -> Item:
-        """The sum of the lanes, by halves."""
+        return self._by_halves(partial(self.binary, "fadd"), x)
+
+    def largest(self, x: Item) -> Item:
+        """Of integers."""
+        return self._by_halves(partial(self.function, "smax"), x)
+
+    def _by_halves(self, join: Callable[..., Item], x: Item) -> Item:
         x = self.spread(x, x.lanes)
         while (half := x.lanes // 2) > 1:
-            halves = (self.shuffled(x, counting(half, "i32", start=at)) for at in (0, half))
-            x = self.binary("fadd", *halves)
+            x = join(*(self.shuffled(x, counting(half, "i32", start=at)) for at in (0, half)))
         if x.lanes == 1:
             return x
-        pair = (self.emit(f"extractelement {x}, i32 {at}", x.first) for at in range(2))
-        return self.binary("fadd", *pair)
+        return join(*(self.emit(f"extractelement {x}, i32 {at}", x.first) for at in range(2)))
 
     def load(self, address: Item, mask: Item | None = None) -> Item:
         result, size = Item("", address.target, address.lanes), BITS[address.target] // 8

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from stepfuse._drivers.kernels.tiling import Tiling, folded
+from stepfuse._language.blocking import BLOCK
 
 # On every processor, however wide its registers are, so that sums have one order.
-LANES = 16
+LANES = BLOCK
 _REGION = 2**16  # elements
 # Each region leaves a partial sum for each column, so it should have many rows. But a float32 sum
 # loses precision as it gets long.

@@ -23,6 +23,7 @@ from .emitter import BITS, REALS, Emitter, Item, Operand, constant, counting
 NAME = "stepfuse_kernel"
 _TYPES = {torch.float16: "half", torch.float32: "float", torch.float64: "double"}
 _TYPES |= {torch.int16: "i16", torch.int32: "i32", torch.uint32: "i32", torch.int64: "i64"}
+_TYPES |= {torch.int8: "i8"}
 
 
 def _arithmetic(real: str, whole: str, folded: Callable[[Any, Any], Any]) -> Callable[..., Operand]:
@@ -113,7 +114,8 @@ FORMS: dict[KernelOp | Op | ScalarOp, Callable[..., Operand]] = {
     **dict.fromkeys([Op.SQRT, ScalarOp.SQRT], _function("sqrt")),
     # A tile has one long axis, so these need not know which.
     **dict.fromkeys([KernelOp.SUM, KernelOp.AXIS_SUM], Emitter.total),
-    **dict.fromkeys([KernelOp.ALONG, KernelOp.MULTIPLE_OF], lambda e, x: x),
+    **dict.fromkeys([KernelOp.ALONG, KernelOp.MULTIPLE_OF, KernelOp.SPREAD], lambda e, x: x),
+    KernelOp.BLOCK_MAX: Emitter.largest,  # a tile is one block
     **dict.fromkeys([KernelOp.LOAD, KernelOp.MASKED_LOAD], Emitter.load),
     KernelOp.FLOOR_DIV: _arithmetic("", "udiv", operator.floordiv),
     KernelOp.MOD: _arithmetic("", "urem", operator.mod),
@@ -123,6 +125,7 @@ FORMS: dict[KernelOp | Op | ScalarOp, Callable[..., Operand]] = {
     KernelOp.SHIFT_LEFT: _binary("shl"),
     KernelOp.SHIFT_RIGHT: _binary("lshr"),
     Op.ABS: _function("fabs"),
+    Op.FLOOR: _function("floor"),
     Op.SIGN: _sign,
     Op.RSQRT: lambda e, x: e.binary("fdiv", 1.0, e.function("sqrt", x)),
     Op.MAX: _extreme("ogt", 0, 0),

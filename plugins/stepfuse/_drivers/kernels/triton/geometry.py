@@ -24,7 +24,7 @@ class GpuGeometry:
             if blocks:
                 most, whole_up_to = _MIDDLE_BLOCK, 4 if fold == 1 else 0
             else:
-                most, whole_up_to = _LAST_BLOCK, _LAST_BLOCK // 2 if fold == 1 else _LAST_BLOCK
+                most, whole_up_to = _LAST_BLOCK, _LAST_BLOCK // 2 if fold == 1 else room
             block = max(4, power_of_two(extents[axis]))
             if block > min(whole_up_to, room):
                 block = min(most, room)

@@ -34,6 +34,11 @@ FORMS: dict[KernelOp | Op | ScalarOp, str] = {
     KernelOp.LEAST: "tl.minimum({}, {})",
     KernelOp.SUM: "tl.sum({})",
     KernelOp.AXIS_SUM: "tl.sum({}, {detail}, keep_dims=True)",
+    KernelOp.BLOCK_MAX: "tl.max(tl.reshape({}, {detail.blocks}), {detail.rank})",
+    KernelOp.SPREAD: (
+        "tl.reshape(tl.broadcast_to(tl.expand_dims({}, {detail.rank}), {detail.blocks}), "
+        "{detail.shape})"
+    ),
     KernelOp.XOR: "({} ^ {})",
     KernelOp.SHIFT_LEFT: "({} << {})",
     KernelOp.SHIFT_RIGHT: "({} >> {})",
@@ -44,6 +49,7 @@ FORMS: dict[KernelOp | Op | ScalarOp, str] = {
     KernelOp.LOAD: "tl.load({})",
     KernelOp.MASKED_LOAD: "tl.load({}, {})",
     Op.ABS: "tl.abs({})",
+    Op.FLOOR: "tl.floor({})",
     Op.SIGN: "tl.where({0} > 0, 1.0, tl.where({0} < 0, -1.0, 0.0))",
     Op.RSQRT: "tl.rsqrt({})",
     Op.MAX: "tl.maximum({}, {}, tl.PropagateNan.ALL)",

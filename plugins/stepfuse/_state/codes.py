@@ -1,0 +1,127 @@
+"""The arithmetic of storing a value in few bits.
+
+Each formula takes a rule's values or torch's tensors, so steps and conversions share it. Codes are
+whole numbers from -128 to 127. ``noise`` is a draw from [0, 1), and a half rounds to the nearest.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from stepfuse._language import blocking
+from stepfuse._language.operations import Op
+from stepfuse._language.values import Value, pointwise
+
+#: Extra bits that a weight's correction gives it.
+CORRECTION_WIDTH = 8
+# Stands for the binade of 0, which nothing could be divided by.
+_LEAST_BINADE = 2.0**-112
+
+
+class Code(Protocol):
+    """Maps the values of a block, whose sizes are all below twice its ``scale``, to bytes."""
+
+    def encode(self, x: Any, scale: Any, noise: Any) -> Any: ...
+
+    def decode(self, code: Any, scale: Any) -> Any: ...
+
+
+class Linear:
+    """Even steps, for values that are added to others."""
+
+    _PER_SCALE = 127 / 2
+
+    def encode(self, x: Any, scale: Any, noise: Any) -> Any:
+        return _floor(noise + x / scale * self._PER_SCALE)
+
+    def decode(self, code: Any, scale: Any) -> Any:
+        return code * scale * (1 / self._PER_SCALE)
+
+
+@dataclass(frozen=True)
+class Root:
+    """Even steps in a root of the value, so that small values keep their size beside large ones.
+
+    The root is that of ``halvings`` square roots. Rounding is unbiased in the value itself, or a
+    slow average would drift.
+    """
+
+    halvings: int
+    signed: bool
+
+    def encode(self, x: Any, scale: Any, noise: Any) -> Any:
+        root = power = (abs(x) if self.signed else x) / scale * self._per_scale
+        for _ in range(self.halvings):
+            root = root.sqrt()
+        below = _floor(root)
+        level = below + (power > self._raised(below).lerp(self._raised(below + 1), noise))
+        return level * x.sign() if self.signed else level - 128
+
+    def decode(self, code: Any, scale: Any) -> Any:
+        power = self._raised(code) * code.sign() if self.signed else self._raised(code + 128)
+        return power * (1 / self._per_scale) * scale
+
+    @property
+    def _per_scale(self) -> float:
+        # The margin keeps float32's errors from carrying past the last level.
+        return ((127 if self.signed else 255) - 0.01) ** 2**self.halvings / 2
+
+    def _raised(self, level: Any) -> Any:
+        for _ in range(self.halvings):
+            level = level * level
+        return level
+
+
+def fraction_width(dtype: torch.dtype) -> int:
+    return round(-math.log2(torch.finfo(dtype).eps))
+
+
+def rounded(x: Any, dtype: torch.dtype, noise: Any) -> Any:
+    """One of the two nearest numbers of ``dtype``."""
+    steps, binade = _in_steps(x, dtype, 0, noise)
+    return steps * binade * torch.finfo(dtype).eps
+
+
+def split(x: Any, dtype: torch.dtype, noise: Any) -> tuple[Any, Any]:
+    """The nearest weight of ``dtype``, and its correction in 256ths of their spacing."""
+    steps, binade = _in_steps(x, dtype, CORRECTION_WIDTH, noise)
+    coarse = _floor(0.5 + steps * 2.0**-CORRECTION_WIDTH)
+    return coarse * binade * torch.finfo(dtype).eps, steps - coarse * 2.0**CORRECTION_WIDTH
+
+
+def corrected(weight: Any, correction: Any, dtype: torch.dtype) -> Any:
+    """Undo `split`. Any correction leaves a value that splits into the same weight.
+
+    So one that is stale, as after a host has overwritten the weights, does them no harm.
+    """
+    # Just below a power of two, the spacing is half as wide.
+    binade = _binade(weight + abs(weight) * correction * 2.0**-22)
+    if dtype == torch.float16:
+        binade = _at_least(binade, torch.finfo(dtype).tiny)
+    return weight + correction * binade * (torch.finfo(dtype).eps / 2**CORRECTION_WIDTH)
+
+
+def _in_steps(x: Any, dtype: torch.dtype, extra_bits: int, noise: Any) -> tuple[Any, Any]:
+    """``x`` as a whole number of its binade's smallest steps, and that binade.
+
+    The sum is exact, and so unbiased, if the noise has only the bits that float32 has to spare.
+    """
+    binade = _at_least(_binade(x), max(torch.finfo(dtype).tiny, _LEAST_BINADE))
+    return _floor(noise + x / binade * 2.0 ** (fraction_width(dtype) + extra_bits)), binade
+
+
+def _floor(x: Value | Tensor) -> Any:
+    return pointwise(Op.FLOOR, x) if isinstance(x, Value) else x.floor()
+
+
+def _binade(x: Value | Tensor) -> Any:
+    return pointwise(Op.BINADE, x) if isinstance(x, Value) else blocking.binade(x)
+
+
+def _at_least(x: Value | Tensor, least: float) -> Any:
+    return x.at_least(least) if isinstance(x, Value) else x.clamp_min(least)

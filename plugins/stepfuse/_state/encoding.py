@@ -1,0 +1,210 @@
+"""Rewrites a traced rule so that it decodes what it reads, and encodes what it stores.
+
+No rule knows of this, and a driver needs only a few more operations to run the result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from stepfuse._language.blocking import BLOCK, FRACTION_WIDTH
+from stepfuse._language.domains import domains, merge_axes, whole_domain
+from stepfuse._language.operations import Op
+from stepfuse._language.trace import Holds, StateSpec, Store, Trace
+from stepfuse._language.values import Value
+
+from . import codes
+from .forms import CORRECTION, Form, flat_outer_axes, run_of, scale_key, scales_shape
+from .storage import NOISE_WIDTH
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
+
+class Precision(NamedTuple):
+    """The options that say how weights and state are stored."""
+
+    stochastic_rounding: bool = True
+    state_bits: int | None = None
+    weight_bits: int | None = None
+    min_8bit_size: int = 0
+
+    @classmethod
+    def of(cls, group: Mapping[str, Any], defaults: Mapping[str, Any]) -> Precision:
+        """An optimizer has the options that its ``defaults`` have."""
+        return cls(*(group[name] for name in cls._fields if name in defaults))
+
+    def corrects(self, dtype: torch.dtype, averages: bool) -> bool:
+        """Whether weights get a correction. An average's steps are too small to do without."""
+        by_default = self.weight_bits is None and averages and self.stochastic_rounding
+        return dtype in HALF_DTYPES and (self.weight_bits == 24 or by_default)
+
+
+class Encoded(Trace):
+    """A rule as it acts on what is stored. If ``sharded``, no block may lie in two rows."""
+
+    def __init__(self, rule: Trace, precision: Precision, sharded: bool = False) -> None:
+        super().__init__(rule.true_shape, rule.dtype, guard=False)
+        self._rule, self._precision, self._sharded = rule, precision, sharded
+        averages = any(spec.holds is Holds.NEAR_WEIGHTS for spec in rule.states.values())
+        self.corrects = precision.corrects(rule.dtype, averages)
+        self._is_compact = precision.state_bits is not None or (averages and self.corrects)
+        dithers = precision.stochastic_rounding and not self.corrects
+        self.stochastic = dithers and rule.dtype == torch.bfloat16
+        #: Of each state that has more than one.
+        self.forms: dict[str, Form] = {}
+        #: What the rule declared for those.
+        self.declared: dict[str, StateSpec] = {}
+        self._noises: dict[int, Value] = {}
+        self._declare_all()
+        self._rewrite()
+
+    def _declare_all(self) -> None:
+        for key, spec in self._rule.states.items():
+            if not isinstance(key, str) or spec.holds is Holds.EXACT:
+                self.states[key] = self._plain(spec)
+                continue
+            form = self.forms[key] = self._form(spec)
+            self.declared[key] = spec
+            if form is Form.PLAIN:
+                self.states[key] = self._plain(spec)
+                continue
+            stored = replace(spec, dtype=form.dtype, start=0.0, stochastic=False)
+            self.states[key + form.value] = stored
+            if form.code:
+                self.states[scale_key(key)] = self._scales()
+        if self.corrects:
+            self.states[CORRECTION] = StateSpec(self.shape, self.true_shape, torch.int8, 0.0)
+
+    def _form(self, spec: StateSpec) -> Form:
+        bits = self._precision.state_bits
+        packs = self.param.size >= max(BLOCK, self._precision.min_8bit_size)
+        if spec.holds is Holds.NEAR_WEIGHTS and self._is_compact:
+            return Form.OFFSET_8 if packs and bits != 16 else Form.OFFSET_16
+        if bits != 8 or not packs:
+            return Form.PLAIN
+        return Form.UNSIGNED_8 if spec.holds is Holds.SQUARES else Form.SIGNED_8
+
+    def _plain(self, spec: StateSpec) -> StateSpec:
+        if self._precision.state_bits == 16 and spec.holds is not Holds.EXACT:
+            return replace(spec, dtype=torch.bfloat16, stochastic=True)
+        if self._is_compact and spec.narrow and spec.narrow.itemsize < spec.dtype.itemsize:
+            spec = replace(spec, dtype=spec.narrow)
+        dithered = self._precision.stochastic_rounding and spec.dtype == torch.bfloat16
+        return replace(spec, stochastic=spec.stochastic and dithered)
+
+    def _scales(self) -> StateSpec:
+        """Blocks lie so that a kernel's tile, which follows the rule's axes, has whole ones."""
+        rule, shape = self._rule, self.shape
+        kinds = (domain.axes for domain in domains(rule).values())
+        self.blocked_by = frozenset([whole_domain(rule).axes, *kinds])
+        merged = merge_axes(rule, self.blocked_by)
+        last = merged.lengths[-1]
+        if len(merged.lengths) == 1 or last % BLOCK == 0 or merged.folds(BLOCK):
+            outer = flat_outer_axes(shape) or len(shape) * self._sharded
+        else:
+            outer = next(at for at in range(1, len(shape)) if math.prod(shape[at:]) == last)
+        scales = scales_shape(shape, outer)
+        return StateSpec(scales, scales, torch.uint8, 0.0, run=run_of(shape, scales))
+
+    def _rewrite(self) -> None:
+        rule, weights = self._rule, self.param
+        if self.corrects:
+            weights = codes.corrected(weights, self._leaf(CORRECTION), self.dtype)
+
+        @cache
+        def read(value: Value) -> Value:
+            if value.op is Op.PARAM:
+                return weights
+            if value.op is Op.STATE and value.detail in self.forms:
+                return self._decoded(value.detail, weights)
+            args = tuple(read(x) if isinstance(x, Value) else x for x in value.args)
+            return replace(value, args=args) if args else value
+
+        def maybe(value: Value | None) -> Value | None:
+            return None if value is None else read(value)
+
+        self.grad, self.healthy = read(rule.grad), maybe(rule.healthy)
+        self.sums = {name: read(share) for name, share in rule.sums.items()}
+        self.shares = [x._replace(value=read(x.value), when=maybe(x.when)) for x in rule.shares]
+        stores = [Store(old, read(new), maybe(when)) for old, new, when in rule.stores]
+        # An offset's rounding moves the new weights, so offsets are encoded first.
+        moved = next((new for old, new, _ in stores if old.op is Op.PARAM), weights)
+        encoded: dict[Value, list[tuple[Value, Value]]] = {}
+        for old, new, _ in stores:
+            if old.op is Op.STATE and self.forms.get(old.detail, Form.PLAIN).is_offset:
+                encoded[old], moved = self._offset(old.detail, new, moved)
+        for old, new, when in stores:
+            if old.op is Op.PARAM:
+                encoded[old] = self._weights(moved)
+            elif old not in encoded:
+                encoded[old] = self._state(old, new)
+            self.stores += [Store(leaf, value, when) for leaf, value in encoded[old]]
+
+    def _leaf(self, key: str) -> Value:
+        return self._leaves.setdefault(key, Value(Op.STATE, (), self.shape, key))
+
+    def _noise(self, spare_bits: int = NOISE_WIDTH) -> Value:
+        """Narrow noise is the low bits of the widest, and so all but independent of it."""
+        return self._noises.setdefault(spare_bits, Value(Op.NOISE, (), self.shape, spare_bits))
+
+    def _decoded(self, key: str, weights: Value) -> Value:
+        form = self.forms[key]
+        value = self._leaf(key + form.value)
+        if form.code:
+            value = form.code.decode(value, self._leaf(scale_key(key)))
+        return weights + value if form.is_offset else value
+
+    def _state(self, old: Value, new: Value) -> list[tuple[Value, Value]]:
+        if (form := self.forms.get(old.detail)) is None:
+            return [(old, new)]
+        if form.code:
+            return self._packed(old.detail, new)
+        # Drivers dither float32 alone.
+        if self.states[old.detail].stochastic and self.working_dtype == torch.float64:
+            self.states[old.detail] = replace(self.states[old.detail], stochastic=False)
+            new = codes.rounded(new, torch.bfloat16, self._noise())
+        return [(self._leaf(old.detail), new)]
+
+    def _packed(self, key: str, new: Value) -> list[tuple[Value, Value]]:
+        form, run = self.forms[key], self.states[scale_key(key)].run
+        assert form.code
+        if new.shape != self.shape:
+            new = new + 0 * self._noise()
+        scale = Value(Op.BLOCK_SCALE, (new,), self.shape, run)
+        values = (form.code.encode(new, scale, self._noise()), scale)
+        return [*zip(map(self._leaf, form.names(key)), values, strict=True)]
+
+    def _offset(
+        self, key: str, point: Value, weights: Value
+    ) -> tuple[list[tuple[Value, Value]], Value]:
+        """The stores of an offset, and the weights once they have made up for its rounding."""
+        form, offset = self.forms[key], point - weights
+        if form.code:
+            stores = self._packed(key, offset)
+            kept = form.code.decode(*(value for _, value in stores))
+        else:
+            kept = codes.rounded(offset, form.dtype, self._noise())
+            stores = [(self._leaf(key + form.value), kept)]
+        lean = self.declared[key].lean
+        if lean is None or (self.dtype in HALF_DTYPES and not self.corrects):
+            return stores, weights  # their own rounding is far coarser
+        return stores, weights + self.number(lean) * (kept - offset)
+
+    def _weights(self, new: Value) -> list[tuple[Value, Value]]:
+        stochastic = self._precision.stochastic_rounding
+        if self.dtype not in HALF_DTYPES:
+            return [(self.param, new)]
+        spare_bits = FRACTION_WIDTH - codes.fraction_width(self.dtype)
+        if self.corrects:
+            noise = self._noise(spare_bits - codes.CORRECTION_WIDTH) if stochastic else 0.5
+            weight, correction = codes.split(new, self.dtype, noise)
+            return [(self.param, weight), (self._leaf(CORRECTION), correction)]
+        if stochastic and not self.stochastic:
+            new = codes.rounded(new, self.dtype, self._noise(spare_bits))
+        return [(self.param, new)]

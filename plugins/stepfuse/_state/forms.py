@@ -1,0 +1,85 @@
+"""The forms that state of a parameter's shape is kept in, and their names in its entry.
+
+An entry tells its own form, so state in any form can be read, whatever the options now ask for.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+
+import torch
+
+from stepfuse._language.blocking import BLOCK
+from stepfuse._language.values import Shape
+
+from .codes import Code, Linear, Root
+
+#: The weights' byte of correction, and a mark by which its loss would be noticed.
+CORRECTION, CORRECTED = "weight_correction", "corrected"
+
+
+class Form(Enum):
+    """Each value is the end of the key."""
+
+    PLAIN = ""
+    SIGNED_8 = "_signed8"
+    UNSIGNED_8 = "_unsigned8"
+    OFFSET_8 = "_offset8"
+    OFFSET_16 = "_offset16"
+
+    @property
+    def code(self) -> Code | None:
+        """A form that has one also has a scale for each block."""
+        return _CODES.get(self)
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether it holds the value less the corrected weights."""
+        return self in (Form.OFFSET_8, Form.OFFSET_16)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of any but a plain form."""
+        return torch.int8 if self.code else torch.bfloat16
+
+    def names(self, key: str) -> list[str]:
+        return [key + self.value, scale_key(key)] if self.code else [key + self.value]
+
+
+# A second moment's code is the square of a first moment's, so their ratio holds in a whole block.
+_CODES: dict[Form, Code] = {
+    Form.SIGNED_8: Root(2, signed=True),
+    Form.UNSIGNED_8: Root(3, signed=False),
+    Form.OFFSET_8: Linear(),
+}
+
+
+def form_of(state: Mapping[str, Any], key: str) -> Form | None:
+    """None if the entry lacks this state."""
+    return next((form for form in Form if key + form.value in state), None)
+
+
+def scale_key(key: str) -> str:
+    return f"{key}_scale"
+
+
+def scales_shape(shape: Shape, outer_axes: int) -> Shape:
+    """Each index of the first ``outer_axes`` starts a run."""
+    return (*shape[:outer_axes], -(-math.prod(shape[outer_axes:]) // BLOCK))
+
+
+def fitting_scales_shape(shape: Shape, scales: Any) -> Shape:
+    """The shape that saved ``scales`` must have, given their number of axes."""
+    return scales_shape(shape, min(max(getattr(scales, "ndim", 0) - 1, 0), len(shape)))
+
+
+def run_of(shape: Shape, scales: Shape) -> int:
+    return math.prod(shape[len(scales) - 1 :])
+
+
+def flat_outer_axes(shape: Shape) -> int:
+    """For blocks that follow each other through a whole tensor. Ranks can split those by rows."""
+    return int(math.prod(shape[1:]) % BLOCK == 0)

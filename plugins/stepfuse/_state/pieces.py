@@ -1,0 +1,144 @@
+"""Weights and their state in any form, a bounded piece at a time, for work outside a step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._devices import chunk_elements
+from stepfuse._language import blocking
+from stepfuse._language.blocking import BLOCK
+from stepfuse._language.trace import working_dtype
+from stepfuse._torch import copy_each
+
+from . import codes
+from .forms import CORRECTION, form_of, run_of, scale_key
+
+#: About how many temporaries a piece's arithmetic has at once. Together they fill a chunk.
+TEMPORARIES = 8
+
+
+class Holder(NamedTuple):
+    """This rank's part of one parameter, and of the tensors of its state."""
+
+    weights: Tensor
+    state: Mapping[str, Any]
+    #: What the weights are stored as, if these are a wider copy.
+    dtype: torch.dtype
+
+
+class Piece:
+    """Elements ``start`` to ``stop``, in row-major order, of tensors that are alike in every way.
+
+    Values come as a matrix with a row for each tensor, on the weights' device. A ``name`` is that
+    of a stored tensor, or None for the weights. A ``key`` is that of state in whatever form.
+    """
+
+    def __init__(self, holders: Sequence[Holder], start: int, stop: int) -> None:
+        self._holders, self._start, self._stop = holders, start, stop
+        self._first, self.dtype = holders[0], holders[0].dtype
+        self.working_dtype = working_dtype(self.dtype)
+
+    def load(self, name: str | None) -> Tensor:
+        """As it is stored. This may be the tensor's own memory."""
+        return self._stacked(self._parts(name))
+
+    def store(self, name: str | None, values: Tensor) -> None:
+        _copy(self._parts(name), values)
+
+    def corrected(self, weights: Tensor) -> Tensor:
+        """``weights`` in the working dtype, with the stored correction if there is one."""
+        wide = weights.to(self.working_dtype)
+        if not self._has_correction():
+            return wide
+        return codes.corrected(wide, self.load(CORRECTION).to(wide.dtype), self.dtype)
+
+    def store_corrected(self, values: Tensor) -> None:
+        """Set the weights, and their correction if they have one."""
+        if self._has_correction():
+            values, correction = codes.split(values, self.dtype, 0.5)
+            self.store(CORRECTION, correction)
+        self.store(None, values)
+
+    def is_offset(self, key: str) -> bool:
+        form = form_of(self._first.state, key)
+        return form is not None and form.is_offset
+
+    def read(self, key: str) -> Tensor:
+        """In the working dtype. An offset stays one."""
+        form = form_of(self._first.state, key)
+        assert form is not None
+        values = self.load(key + form.value).to(self.working_dtype)
+        if not form.code:
+            return values
+        packed, room = self._stacked(self._scales(key)), torch.empty_like(values)
+        return form.code.decode(values, blocking.unpack_scales(packed, self._run(key), room))
+
+    def write(self, key: str, values: Tensor) -> None:
+        """Rounds to the nearest."""
+        form = form_of(self._first.state, key)
+        assert form is not None
+        if form.code:
+            scales = blocking.block_scale(values, self._run(key))
+            values = form.code.encode(values, scales, 0.5)
+            _copy(self._scales(key), blocking.pack_scales(scales, self._run(key)))
+        self.store(key + form.value, values)
+
+    def _has_correction(self) -> bool:
+        """A host may have widened the weights since it was made."""
+        return CORRECTION in self._first.state and self.dtype != self.working_dtype
+
+    def _run(self, key: str) -> int:
+        return run_of(self._first.weights.shape, self._first.state[scale_key(key)].shape)
+
+    def _parts(self, name: str | None) -> list[Tensor]:
+        tensors = [x.weights if name is None else x.state[name] for x in self._holders]
+        return [_part(tensor, self._start, self._stop) for tensor in tensors]
+
+    def _scales(self, key: str) -> list[Tensor]:
+        run = self._run(key)
+        start, stop = (
+            at // run * -(-run // BLOCK) + -(-(at % run) // BLOCK)
+            for at in (self._start, self._stop)
+        )
+        return [_part(x.state[scale_key(key)], start, stop) for x in self._holders]
+
+    def _stacked(self, parts: list[Tensor]) -> Tensor:
+        stack = torch.stack(parts) if len(parts) > 1 else parts[0]
+        return stack.reshape(len(parts), -1).to(self._first.weights.device)
+
+
+def spans(*holders: Holder) -> Iterator[tuple[int, int]]:
+    """Where to cut one parameter, so that no block of any of its ``holders`` is cut."""
+    weights = holders[0].weights
+    size, most = weights.numel(), chunk_elements(weights.device) // TEMPORARIES
+    if 0 < size <= most:
+        yield 0, size
+        return
+    grain = BLOCK
+    for holder in holders if size else ():
+        for x in (holder.weights, *filter(torch.is_tensor, holder.state.values())):
+            if not x.is_contiguous():  # it can be cut only between rows
+                grain = math.lcm(grain, math.prod(x.shape[1:]))
+            run = run_of(weights.shape, x.shape) if x.dtype == torch.uint8 else BLOCK
+            grain = math.lcm(grain, run if run % BLOCK and run < size else 1)
+    length = max(1, most // grain) * grain
+    yield from ((start, min(start + length, size)) for start in range(0, size, length))
+
+
+def _part(tensor: Tensor, start: int, stop: int) -> Tensor:
+    if stop - start == tensor.numel():
+        return tensor
+    if tensor.is_contiguous():
+        return tensor.view(-1)[start:stop]
+    row = math.prod(tensor.shape[1:])
+    return tensor[start // row : stop // row]
+
+
+def _copy(parts: list[Tensor], values: Tensor) -> None:
+    rows = values.to(parts[0].dtype).view(len(parts), *parts[0].shape)
+    copy_each(parts, rows.unbind())
