@@ -34,7 +34,7 @@ class Goal(NamedTuple):
 
 def measures(device: str) -> list[Callable[[], Iterable[Goal]]]:
     """The most telling come first, as a run may be cut short."""
-    found: list[Callable[[str], Iterable[Goal]]] = [_adamw, _prodigy, _auto, _lion]
+    found: list[Callable[[str], Iterable[Goal]]] = [_adamw, _eight_bits, _prodigy, _auto, _lion]
     found += [partial(_bandwidth, name) for name in ("Prodigy + Schedule-Free", "Adafactor")]
     return [partial(measure, device) for measure in (*found, _kron, _memory)]
 
@@ -76,6 +76,25 @@ def _adamw(device: str) -> Iterator[Goal]:
     (ours, theirs), remark = _beside_bitsandbytes(makers, "AdamW8bit", device)
     detail = f"{ours:.1f} ms, torch's fused {theirs:.1f} ms, {remark}"
     yield _speed_up("AdamW, SDXL LoRA: speed-up", ours, theirs, 1, detail)
+
+
+def _eight_bits(device: str) -> Iterator[Goal]:
+    ours = partial(stepfuse.AdamW, state_bits=8, backend="triton")
+    for label, name, dtype, aim in (
+        ("SDXL LoRA", "sdxl_lora_r32", torch.float32, 3),
+        ("SDXL U-Net", "sdxl_unet_full", torch.bfloat16, 1),
+    ):
+        title, shapes = f"8-bit AdamW, {label}: speed-up", _shapes(name, device)
+        params = shape_sets.parameters(shapes, dtype, device)  # shared, to fit in memory
+        steps = [ours(params).step]
+        if not find_spec("bitsandbytes"):
+            (alone,) = _warm_medians(steps, device)
+            yield Goal(
+                title, "none", f"{aim}x", 0, f"{alone:.1f} ms; bitsandbytes is not installed"
+            )
+            continue
+        times = _warm_medians([*steps, published.bitsandbytes("AdamW8bit", params).step], device)
+        yield _speed_up(title, *times, aim, "{:.1f} ms, bitsandbytes' {:.1f} ms".format(*times))
 
 
 def _lion(device: str) -> Iterator[Goal]:
@@ -136,7 +155,7 @@ def _memory(device: str) -> Iterator[Goal]:
     shapes = _shapes("sdxl_unet_full", device)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         plain, fused = (
-            pool.apply(peak_gb, ("ProdigyPlusScheduleFree", shapes, torch.bfloat16, fuse, device))
+            pool.apply(peak_gb, ("Prodigy + Schedule-Free", shapes, torch.bfloat16, fuse, device))
             for fuse in (False, True)
         )
     gradients = 2 * sum(map(math.prod, shapes)) / 1e9

@@ -22,7 +22,6 @@ _STORAGES: dict[str, dict[str, int]] = {
     "default": {},
     "`state_bits=16`": {"state_bits": 16},
     "`state_bits=8, weight_bits=16`": {"state_bits": 8, "weight_bits": 16},
-    "`weight_bits=16`": {"weight_bits": 16},
 }
 
 

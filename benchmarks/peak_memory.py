@@ -8,15 +8,30 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import resource
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 
+import published
 import shape_sets
 import stepfuse
 
-ROWS = {
-    "SDXL LoRA, rank 32, float32": ("sdxl_lora_r32", torch.float32),
-    "SDXL U-Net, bfloat16": ("sdxl_unet_full", torch.bfloat16),
+SETS = {
+    "sdxl_lora_r32": ("SDXL LoRA, rank 32, float32", torch.float32),
+    "sdxl_unet_full": ("SDXL U-Net, bfloat16", torch.bfloat16),
+}
+_THEIRS = "bitsandbytes' AdamW8bit"  # which cannot be fused
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
+    "Prodigy + Schedule-Free": stepfuse.ProdigyPlusScheduleFree,
+    "The same, `state_bits=8, weight_bits=16`": partial(
+        stepfuse.ProdigyPlusScheduleFree, state_bits=8, weight_bits=16
+    ),
+    "Adafactor": stepfuse.Adafactor,
+    "AdamW, `state_bits=8`": partial(stepfuse.AdamW, state_bits=8),
+    _THEIRS: partial(published.bitsandbytes, "AdamW8bit"),
 }
 
 
@@ -30,13 +45,14 @@ def peak_gb(
     optimizer: str, shapes: list[tuple[int, ...]], dtype: torch.dtype, fused: bool, device: str
 ) -> float:
     """Call this in a fresh process."""
-    make = getattr(stepfuse, optimizer)
+    make = partial(OPTIMIZERS[optimizer], **{"fused_back_pass": True} if fused else {})
+    warnings.filterwarnings("ignore", "With weight_bits=16")
     make([torch.ones(1, requires_grad=True)]).step()  # torch imports more on first use
     start = _peak_bytes(device)
     params = [
         torch.full(shape, 0.02, dtype=dtype, device=device, requires_grad=True) for shape in shapes
     ]
-    stepper = make(params, fused_back_pass=fused)
+    stepper = make(params)
     for _ in range(2):
         for param in reversed(params):
             param.sum().backward()
@@ -48,16 +64,20 @@ def peak_gb(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    device = parser.parse_args().device
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=[*SETS])
+    args = parser.parse_args()
     print("| Model | Optimizer | Unfused, GB | Fused, GB |\n|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for label, (name, dtype) in ROWS.items():
-            for optimizer in ("ProdigyPlusScheduleFree", "Adafactor"):
+        for name in args.sets:
+            (label, dtype), shapes = SETS[name], shape_sets.shapes(name)
+            for optimizer in OPTIMIZERS:
                 plain, fused = (
-                    pool.apply(peak_gb, (optimizer, shape_sets.shapes(name), dtype, fuse, device))
+                    ""
+                    if fuse and optimizer == _THEIRS
+                    else f"{pool.apply(peak_gb, (optimizer, shapes, dtype, fuse, args.device)):.2f}"
                     for fuse in (False, True)
                 )
-                print(f"| {label} | {optimizer} | {plain:.2f} | {fused:.2f} |", flush=True)
+                print(f"| {label} | {optimizer} | {plain} | {fused} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,9 @@ CASES = {
     "prodigy-bf16": Case(stepfuse.ProdigyPlusScheduleFree, published.prodigy, torch.bfloat16),
     "adamw": Case(stepfuse.AdamW, _FUSED_ADAMW),
     "adamw-bf16": Case(stepfuse.AdamW, _FUSED_ADAMW, torch.bfloat16),
+    "adamw-8bit": Case(
+        partial(stepfuse.AdamW, state_bits=8), partial(published.bitsandbytes, "AdamW8bit")
+    ),
     "nag": Case(
         partial(stepfuse.NAG, **_NAG), partial(torch.optim.SGD, **_NAG, nesterov=True, fused=True)
     ),

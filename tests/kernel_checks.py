@@ -74,6 +74,39 @@ def follows_torch(name, dtype, device, shapes=None, backend="triton"):
     assert_close(*results, start, _tolerance(dtype))
 
 
+def packed_state_follows_float32(name, device, backend="triton", shapes=None):
+    """In 8 bits on corrected bfloat16 weights. A bad gradient changes no bit of its tensor's."""
+    starts, results = cases.parameters(shapes or TILED[backend], torch.bfloat16, device), []
+    packed = {"state_bits": 8, "weight_bits": 24, "backend": backend}
+    for dtype, options in ((torch.bfloat16, packed), (torch.float32, {"backend": "torch"})):
+        params = [torch.nn.Parameter(x.detach().to(dtype, copy=True)) for x in starts]
+        # Larger steps than usual stand out from the saved weights' rounding.
+        optimizer = ALL[name](
+            params, **options, **{"d0": 0.02} if "d0" in ALL[name].keywords else {}
+        )
+        for step in range(4):
+            for index, param in enumerate(params):
+                param.grad = cases.gradient(starts[index], index, step).to(dtype)
+            if step == 2:
+                params[1].grad.view(-1)[-1] = math.nan
+                before = snapshot(optimizer)
+            optimizer.step()
+            if step == 2:
+                after = snapshot(optimizer)
+                assert_same(after["params"][1], before["params"][1])
+                tensors = (
+                    filter(torch.is_tensor, _tensors(x["state"][1])) for x in (after, before)
+                )
+                assert_same(*map(list, tensors))
+        optimizer.eval()
+        results.append(params)
+    for ours, theirs, start in zip(*results, starts, strict=True):
+        rounding = 2**-8 * theirs.norm()
+        # Lion's steps are signs, so one that turns is wholly wrong.
+        share = 0.15 if name == "lion" else 0.04
+        assert (ours - theirs).norm() <= share * (theirs - start).norm() + rounding
+
+
 def fusing_changes_no_bit(name, dtype, device, backend="triton"):
     results = []
     for how in ("step", "step_param", "hooks"):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from . import costs, report, search
+from . import costs, eight_bits, report, search
 from .contenders import BASELINE, CONTENDERS
 from .runs import TASKS, Runs
 
@@ -46,14 +46,16 @@ def main() -> None:
     torch.set_flush_denormal(True)  # a CPU is slow on these, and a softmax makes many
 
     names = list(dict.fromkeys([BASELINE, *args.optimizers]))
-    results = {}
+    results, packed = {}, ""
     for task in args.tasks:
         runs, results[task] = Runs(task, args.data, args.out), {}
         for count, name in enumerate(names, 1):
             print(f"{task}: {name} ({count} of {len(names)})", flush=True)
             results[task][name] = measure(runs, name)
+        best = {name: result.settings for name, result in results[task].items()}
+        packed += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _FINAL_SEEDS)}\n"
     tables = "\n".join(f"## {task}\n\n{report.table(each)}\n" for task, each in results.items())
-    tables += f"\n## Costs\n\n{costs.table(names)}\n"
+    tables += f"{packed}\n## Costs\n\n{costs.table(names)}\n"
     (args.out / "results.md").write_text(tables, encoding="utf-8")
     draw(results, args.out / "quality.png")
     print(f"\n{tables}\nWrote results.md and quality.png in {args.out}.")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import pkgutil
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from .contenders import CONTENDERS, Settings
 from .task import Task
@@ -29,11 +31,14 @@ class Runs:
     def task(self) -> Task:
         return pkgutil.resolve_name(TASKS[self._name])(self._data)
 
-    def curve(self, optimizer: str, settings: Settings, seed: int) -> list[Point]:
+    def curve(
+        self, optimizer: str, settings: Settings, seed: int, make: Callable[..., Any] | None = None
+    ) -> list[Point]:
+        """``make`` is for an optimizer that is not among the contenders."""
         label = f"{optimizer}, {settings}, seed {seed}"
         path = self._folder / f"{label.replace(', ', '_').replace(' ', '-')}.json"
         if not path.exists():
-            curve = train(self.task, CONTENDERS[optimizer].make, settings, seed, label)
+            curve = train(self.task, make or CONTENDERS[optimizer].make, settings, seed, label)
             print(f"{self._name}: {label}: {curve[-1].loss:.3f}", flush=True)
             self._folder.mkdir(parents=True, exist_ok=True)
             partial = path.with_suffix(".partial")

@@ -296,6 +296,77 @@ def test_a_checkpoint_of_ddp_in_eval_mode_resumes_sharded(tmp_path):
     on_ranks(_from_ddp_in_eval_mode, tmp_path)
 
 
+PACKED = [("prodigy", {}), ("adamw", {"state_bits": 8, "weight_bits": 24})]
+
+
+def _in_bfloat16(engine, name, options):
+    model = Model().bfloat16()
+    model = sharded(model) if engine == "fsdp" else model
+    larger = {"d0": 0.02} if name == "prodigy" else {}
+    return model, ALL[name](groups(model), backend="torch", **larger, **options)
+
+
+def _packed_checkpoints(engine, folder, saves):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def both(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    def finished(model, optimizer):
+        train(model, optimizer, range(4, 7), alone=engine == "alone")
+        optimizer.eval()
+        return [x.float() for x in weights(model)]
+
+    for name, options in PACKED:
+        if saves:
+            model, optimizer = _in_bfloat16(engine, name, options)
+            train(model, optimizer, range(4), alone=engine == "alone")
+            dcp.save(both(model, optimizer), checkpoint_id=folder / name)
+            torch.save(finished(model, optimizer), folder / f"{name}-{dist.get_rank()}.pt")
+            dist.barrier()
+            whole = Model()
+            reference = ALL[name](groups(whole), **{"d0": 0.02} if name == "prodigy" else {})
+            train(whole, reference, range(7), alone=True)
+            reference.eval()
+            assert_close(torch.load(folder / f"{name}-0.pt"), weights(whole), name, 0.15)
+        model, optimizer = _in_bfloat16(engine, name, options)
+        saved = both(model, optimizer)
+        dcp.load(saved, checkpoint_id=folder / name)
+        set_state_dict(
+            model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"]
+        )
+        assert all("weight_correction" in state for state in optimizer.state.values())
+        got, want = finished(model, optimizer), torch.load(folder / f"{name}-0.pt")
+        assert_close(got, want, name, 0.1)
+        if saves:
+            assert_same(got, want)
+
+
+@pytest.mark.parametrize("engines", [("fsdp", "alone"), ("alone", "fsdp")], ids="-to-".join)
+def test_packed_state_is_sharded_and_resumes_on_another_number_of_ranks(engines, tmp_path):
+    for engine, count in zip(engines, (2, 3), strict=True):
+        count = count if engine == "fsdp" else 1
+        on_ranks(_packed_checkpoints, engine, tmp_path, engine == engines[0], count=count)
+
+
+def _changes_bits_on_shards():
+    whole, reference = _in_bfloat16("alone", "prodigy", {"stochastic_rounding": False})
+    train(whole, reference, range(4), alone=True)
+    model = sharded(copy.deepcopy(whole))
+    optimizer = ALL["prodigy"](groups(model), state_bits=8, weight_bits=24)
+    optimizer.load_state_dict(reference.state_dict())
+    for each, stepper in ((model, optimizer), (whole, reference)):
+        train(each, stepper, range(4, 7), alone=each is whole)
+        stepper.eval()
+    assert not any("z" in state for state in optimizer.state.values())
+    assert_close(*([x.float() for x in weights(each)] for each in (model, whole)), "bits", 0.15)
+
+
+def test_shards_move_to_other_bits():
+    on_ranks(_changes_bits_on_shards, count=3)
+
+
 def _plain_state_dicts():
     from torch.distributed.checkpoint import state_dict as api
 

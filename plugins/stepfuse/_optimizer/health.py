@@ -13,7 +13,7 @@ from torch import Tensor
 from stepfuse._state.blocks import Slot
 from stepfuse._state.encoding import HALF_DTYPES
 
-from .part import Part
+from .part import Average, Part
 from .readings import PERIOD, RISING, Finding, Reading, Stretch
 from .run import Run
 
@@ -47,9 +47,18 @@ class Monitor:
                 factors = [key for part in self._parts for key in part.rate_factors]
                 self._stretch = Stretch(self._run.groups, ["lr", *factors])
             self._stretch.sample(zip(slots, grads, strict=True))
+        elif self._stretch is not None:
+            self._stretch.look_again(slots)
+
+    def expect_edits(self) -> None:
+        """The host is changing the weights, and has the average follow."""
+        if self._stretch is not None:
+            self._stretch.watch(lambda _: False)
 
     def end_step(self) -> None:
         self._steps += 1
+        if self._steps % PERIOD == PERIOD - 1 and self._stretch is not None:
+            self._stretch.watch(self._is_averaged)
         if self._steps % PERIOD or self._stretch is None:
             return
         stretch, self._stretch = self._stretch, None
@@ -61,6 +70,7 @@ class Monitor:
             # One cause at a time: the later ones follow from the earlier.
             findings = itertools.chain(
                 _idle(self._run, readings, had_gradients),
+                _edited(readings),
                 *(part.diagnose(readings, self._previous, self._steps) for part in self._parts),
                 self._unmoved(readings),
             )
@@ -90,6 +100,10 @@ class Monitor:
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+    def _is_averaged(self, slot: Slot) -> bool:
+        groups = self._run.groups[slot.group :][:1]  # a host may have dropped it
+        return any(isinstance(x, Average) and any(map(x.applies_to, groups)) for x in self._parts)
 
     def _mostly_skipped(self, readings: list[Reading]) -> bool:
         count = sum(reading.after["nonfinite"] for reading in readings)
@@ -143,6 +157,16 @@ def _rounding_remedy(dtype: torch.dtype, reading: Reading) -> str | None:
     if dtype in HALF_DTYPES and not group["stochastic_rounding"] and group["weight_bits"] != 24:
         return "Set stochastic_rounding=True, or keep the weights in float32."
     return None
+
+
+def _edited(readings: list[Reading]) -> Iterator[Finding]:
+    if any(abs(found - left) > 0 for x in readings for left, found in x.between_steps):
+        yield Finding(
+            "edited",
+            "something prunes, clamps or overwrites the weights between steps. Schedule-Free "
+            "keeps pushing against such edits, so d and the saved average can go wrong. Use "
+            "Prodigy or AdamW for this run.",
+        )
 
 
 def _idle(run: Run, readings: list[Reading], had_gradients: bool) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from stepfuse._state.checkpoint import map_tensors
 
 from .declaration import Declaration
+from .health import Monitor
 from .modes import Modes
 from .run import Group, Run
 
@@ -19,8 +20,8 @@ T = TypeVar("T")
 class Controls:
     """What a host may ask of its optimizer, beyond the public methods."""
 
-    def __init__(self, run: Run, modes: Modes) -> None:
-        self._run, self._modes = run, modes
+    def __init__(self, run: Run, modes: Modes, monitor: Monitor) -> None:
+        self._run, self._modes, self._monitor = run, modes, monitor
 
     @property
     def optimizer(self) -> Any:
@@ -59,11 +60,13 @@ class Controls:
 
     def rescale_average(self, function: Callable[[], T]) -> T:
         """Call a function that scales whole tensors on the weights that will be saved."""
+        self._monitor.expect_edits()
         return self._modes.rescale_average(function)
 
     def follow_overwrites(self, before: Mapping[Tensor, Tensor]) -> None:
         """The trainer has overwritten some of the weights that were ``before``."""
-        if self._modes.average is not None:
+        if self._modes.average is not None and before:
+            self._monitor.expect_edits()
             self._modes.average.follow_overwrites(before)
 
 

@@ -15,14 +15,17 @@ T = TypeVar("T")
 
 
 class Modes:
-    """An algorithm without an average is always in training."""
+    """An algorithm without an average is always in training.
+
+    A group's ``train_mode`` is None while it switches, so no step can follow a switch that fails.
+    """
 
     def __init__(self, algorithm: Algorithm, spare_device: str | None) -> None:
         self.average = next((x for x in algorithm.parts if isinstance(x, Average)), None)
         self._run, self._spare_device = algorithm.run, spare_device
         self._loaded_in_eval = False  # as against put there by the trainer
         # Each hook asks, and there may be as many groups as tensors.
-        self._known_to_train = self._is_switching = False
+        self._known_to_train = False
 
     @property
     def training(self) -> bool:
@@ -31,17 +34,15 @@ class Modes:
     @property
     def shown(self) -> bool | None:
         """`training`, or None after a switch that failed, which the next one puts right."""
-        return None if self._is_switching else self.training
+        failed = self.average and any(group["train_mode"] is None for group in self._run.groups)
+        return None if failed else self.training
 
     def train(self) -> None:
-        if self.average is None or self.shown:
-            return
-        self._is_switching = True
         for group in self._run.groups:
-            if not group["train_mode"]:
+            if self.average is not None and not group["train_mode"]:
+                group["train_mode"] = None
                 self.average.show_training_point(group)
                 group["train_mode"] = True
-        self._is_switching = False
 
     def eval(self) -> None:
         self._show_average(self._spare_device)
@@ -53,6 +54,8 @@ class Modes:
         was_training = self.training
         self.train()
         self._show_average(None)
+        for group in filter(self.average.applies_to, self._run.groups):
+            group["train_mode"] = None
         result, scale = self.average.measure(function)
         for group in self._run.groups:
             group["train_mode"] = True
@@ -65,11 +68,11 @@ class Modes:
         self._loaded_in_eval = self._known_to_train = False
         if self.average is None:
             return
-        self._is_switching = True
         for group in filter(self.average.applies_to, self._run.groups):
-            group["train_mode"] = False  # first, so that no step follows a failure
-            self.average.show_average(group, spare_device)
-        self._is_switching = False
+            if group["train_mode"] is not False:
+                group["train_mode"] = None
+                self.average.show_average(group, spare_device)
+                group["train_mode"] = False
 
     def note_load(self) -> None:
         self._loaded_in_eval, self._known_to_train = not self.training, False

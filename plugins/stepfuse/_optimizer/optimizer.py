@@ -242,7 +242,7 @@ class Optimizer(torch.optim.Optimizer):
         self._loader = Loader(self.declaration, self._algorithm, asked)
         self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(self._run)
         _torch.have_scaler_announce_itself(self, settings["fused_back_pass"])
-        host.connect(Controls(self._run, self._modes))
+        host.connect(Controls(self._run, self._modes, self._monitor))
 
     def _start(self, group: Group) -> None:
         for param in group["params"]:

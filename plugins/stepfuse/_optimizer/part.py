@@ -68,9 +68,5 @@ class Average(Part, ABC):
         """
 
     @abstractmethod
-    def follows_edits(self, param: Tensor) -> bool:
-        """Whether its average would follow a change to its training weights."""
-
-    @abstractmethod
     def follow_overwrites(self, before: Mapping[Tensor, Tensor]) -> None:
         """Restart the average of each weight that has been overwritten since ``before``."""

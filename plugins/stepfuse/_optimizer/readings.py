@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +51,8 @@ class Reading(NamedTuple):
     before: dict[str, float]
     after: dict[str, float]
     samples: list[Sample]
+    #: Sampled weights as the last step but one left them, and as the last step found them.
+    between_steps: list[tuple[float, float]]
 
     def rate(self, at: dict[str, float]) -> float:
         """The rate applied, given `before` or `after`."""
@@ -64,11 +66,14 @@ class Stretch:
         self._keys = ("nonfinite", *keys)
         self._before = [[_kept(group[key]) for key in self._keys] for group in groups]
         self._samples: list[tuple[Slot, Tensor, Tensor, Tensor]] = []
+        self._left: dict[Slot, Tensor] = {}
+        self._found: dict[Slot, Tensor] = {}
         self._chosen: set[int] = set()
         for group in groups:
             params = [param for param in group["params"] if param.requires_grad] or group["params"]
-            # An odd stride, as a LoRA's two kinds of tensor alternate.
-            self._chosen.update(map(id, params[:: len(params) * len(groups) // _TENSORS | 1]))
+            # An adapter's two or three kinds of tensor take turns, and the stride must meet all.
+            stride = len(params) * len(groups) // _TENSORS | 1
+            self._chosen.update(map(id, params[:: stride if stride % 3 else stride + 2]))
 
     def sample(self, items: Iterable[tuple[Slot, Tensor]]) -> None:
         """Note some of these tensors, before their first update of the stretch."""
@@ -78,18 +83,33 @@ class Stretch:
                 largest = torch.linalg.vector_norm(grad, math.inf)
                 self._samples.append((slot, _some(slot.param), _some(grad), largest))
 
+    def watch(self, wanted: Callable[[Slot], bool]) -> None:
+        """Note how a step left some of the sampled weights, in place of any noted before."""
+        self._left = {slot: _some(slot.param) for slot, *_ in self._samples if wanted(slot)}
+
+    def look_again(self, slots: Sequence[Slot]) -> None:
+        """Call before these tensors are updated."""
+        for slot in self._left.keys() & slots if self._left else ():
+            self._found[slot] = _some(slot.param)
+
     def read(self, groups: list[Group], device: torch.device) -> list[Reading]:
         """A reading of each group that was there at the start. This waits for the device."""
         groups = groups[: len(self._before)]
         del self._before[len(groups) :]
         after = [[group[key] for key in self._keys] for group in groups]
         samples = [(old, _some(slot.param), *rest) for slot, old, *rest in self._samples]
-        rows = iter(_on_host([*self._before, *after, *samples], device))
+        watched = {
+            slot: (self._left[slot], x) for slot, x in self._found.items() if slot in self._left
+        }
+        rows = iter(_on_host([*self._before, *after, *watched.values(), *samples], device))
         before, now = (
             [{key: x for key, (x,) in zip(self._keys, next(rows), strict=True)} for _ in groups]
             for _ in range(2)
         )
-        readings = [Reading(*each, []) for each in zip(groups, before, now, strict=True)]
+        readings = [Reading(*each, [], []) for each in zip(groups, before, now, strict=True)]
+        for slot, (left, found) in zip(watched, rows, strict=False):
+            if slot.group < len(groups):
+                readings[slot.group].between_steps.extend(zip(left, found, strict=False))
         for (slot, *_), (old, new, grad, (largest,)) in zip(self._samples, rows, strict=True):
             # A host may have swapped the tensor, or dropped its group.
             if len(old) == len(new) and slot.group < len(groups) and math.isfinite(largest):

@@ -24,7 +24,10 @@ _LEAST_BINADE = 2.0**-112
 
 
 class Code(Protocol):
-    """Maps the values of a block, whose sizes are all below twice its ``scale``, to bytes."""
+    """Maps the values of a block, whose sizes are at most twice its ``scale``, to bytes."""
+
+    def extent(self, x: Any) -> Any:
+        """What the scale is to be taken from."""
 
     def encode(self, x: Any, scale: Any, noise: Any) -> Any: ...
 
@@ -36,8 +39,12 @@ class Linear:
 
     _PER_SCALE = 127 / 2
 
+    def extent(self, x: Any) -> Any:
+        """The last code is twice the scale, which must not double while nothing changes."""
+        return x * (1 - 2.0**-20)
+
     def encode(self, x: Any, scale: Any, noise: Any) -> Any:
-        return _floor(noise + x / scale * self._PER_SCALE)
+        return _at_most(_floor(noise + x / scale * self._PER_SCALE), 127.0)
 
     def decode(self, code: Any, scale: Any) -> Any:
         return code * scale * (1 / self._PER_SCALE)
@@ -53,6 +60,9 @@ class Root:
 
     halvings: int
     signed: bool
+
+    def extent(self, x: Any) -> Any:
+        return x
 
     def encode(self, x: Any, scale: Any, noise: Any) -> Any:
         root = power = (abs(x) if self.signed else x) / scale * self._per_scale
@@ -84,14 +94,14 @@ def fraction_width(dtype: torch.dtype) -> int:
 def rounded(x: Any, dtype: torch.dtype, noise: Any) -> Any:
     """One of the two nearest numbers of ``dtype``."""
     steps, binade = _in_steps(x, dtype, 0, noise)
-    return steps * binade * torch.finfo(dtype).eps
+    return steps * (binade * torch.finfo(dtype).eps)
 
 
 def split(x: Any, dtype: torch.dtype, noise: Any) -> tuple[Any, Any]:
     """The nearest weight of ``dtype``, and its correction in 256ths of their spacing."""
     steps, binade = _in_steps(x, dtype, CORRECTION_WIDTH, noise)
     coarse = _floor(0.5 + steps * 2.0**-CORRECTION_WIDTH)
-    return coarse * binade * torch.finfo(dtype).eps, steps - coarse * 2.0**CORRECTION_WIDTH
+    return coarse * (binade * torch.finfo(dtype).eps), steps - coarse * 2.0**CORRECTION_WIDTH
 
 
 def corrected(weight: Any, correction: Any, dtype: torch.dtype) -> Any:
@@ -100,10 +110,10 @@ def corrected(weight: Any, correction: Any, dtype: torch.dtype) -> Any:
     So one that is stale, as after a host has overwritten the weights, does them no harm.
     """
     # Just below a power of two, the spacing is half as wide.
-    binade = _binade(weight + abs(weight) * correction * 2.0**-22)
+    binade = _binade(weight + abs(weight) * (correction * 2.0**-22))
     if dtype == torch.float16:
         binade = _at_least(binade, torch.finfo(dtype).tiny)
-    return weight + correction * binade * (torch.finfo(dtype).eps / 2**CORRECTION_WIDTH)
+    return weight + correction * (binade * (torch.finfo(dtype).eps / 2**CORRECTION_WIDTH))
 
 
 def _in_steps(x: Any, dtype: torch.dtype, extra_bits: int, noise: Any) -> tuple[Any, Any]:
@@ -121,6 +131,10 @@ def _floor(x: Value | Tensor) -> Any:
 
 def _binade(x: Value | Tensor) -> Any:
     return pointwise(Op.BINADE, x) if isinstance(x, Value) else blocking.binade(x)
+
+
+def _at_most(x: Value | Tensor, most: float) -> Any:
+    return x.at_most(most) if isinstance(x, Value) else x.clamp_max(most)
 
 
 def _at_least(x: Value | Tensor, least: float) -> Any:

@@ -60,6 +60,7 @@ class Encoded(Trace):
         self.forms: dict[str, Form] = {}
         #: What the rule declared for those.
         self.declared: dict[str, StateSpec] = {}
+        self._decodings: dict[str, Value] = {}
         self._noises: dict[int, Value] = {}
         self._declare_all()
         self._rewrite()
@@ -122,7 +123,8 @@ class Encoded(Trace):
             if value.op is Op.PARAM:
                 return weights
             if value.op is Op.STATE and value.detail in self.forms:
-                return self._decoded(value.detail, weights)
+                decoded = self._decoded(value.detail)
+                return weights + decoded if self.forms[value.detail].is_offset else decoded
             args = tuple(read(x) if isinstance(x, Value) else x for x in value.args)
             return replace(value, args=args) if args else value
 
@@ -138,7 +140,9 @@ class Encoded(Trace):
         encoded: dict[Value, list[tuple[Value, Value]]] = {}
         for old, new, _ in stores:
             if old.op is Op.STATE and self.forms.get(old.detail, Form.PLAIN).is_offset:
-                encoded[old], moved = self._offset(old.detail, new, moved)
+                # By their changes, so that an offset stays exactly as it is when neither moves.
+                offset = self._decoded(old.detail) + ((new - read(old)) - (moved - weights))
+                encoded[old], moved = self._offset(old.detail, offset, moved)
         for old, new, when in stores:
             if old.op is Op.PARAM:
                 encoded[old] = self._weights(moved)
@@ -153,12 +157,12 @@ class Encoded(Trace):
         """Narrow noise is the low bits of the widest, and so all but independent of it."""
         return self._noises.setdefault(spare_bits, Value(Op.NOISE, (), self.shape, spare_bits))
 
-    def _decoded(self, key: str, weights: Value) -> Value:
+    def _decoded(self, key: str) -> Value:
         form = self.forms[key]
         value = self._leaf(key + form.value)
         if form.code:
             value = form.code.decode(value, self._leaf(scale_key(key)))
-        return weights + value if form.is_offset else value
+        return self._decodings.setdefault(key, value)
 
     def _state(self, old: Value, new: Value) -> list[tuple[Value, Value]]:
         if (form := self.forms.get(old.detail)) is None:
@@ -176,15 +180,15 @@ class Encoded(Trace):
         assert form.code
         if new.shape != self.shape:
             new = new + 0 * self._noise()
-        scale = Value(Op.BLOCK_SCALE, (new,), self.shape, run)
+        scale = Value(Op.BLOCK_SCALE, (form.code.extent(new),), self.shape, run)
         values = (form.code.encode(new, scale, self._noise()), scale)
         return [*zip(map(self._leaf, form.names(key)), values, strict=True)]
 
     def _offset(
-        self, key: str, point: Value, weights: Value
+        self, key: str, offset: Value, weights: Value
     ) -> tuple[list[tuple[Value, Value]], Value]:
         """The stores of an offset, and the weights once they have made up for its rounding."""
-        form, offset = self.forms[key], point - weights
+        form = self.forms[key]
         if form.code:
             stores = self._packed(key, offset)
             kept = form.code.decode(*(value for _, value in stores))

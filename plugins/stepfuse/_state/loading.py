@@ -102,6 +102,8 @@ def complete(
     values = saved.values
     for key in running:
         value = values.get(key)
+        if key == "train_mode" and key in values and value is None:  # a switch was cut short
+            continue
         if not isinstance(value, numbers.Real) or math.isnan(value):
             fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
             raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")

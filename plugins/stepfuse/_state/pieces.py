@@ -83,7 +83,7 @@ class Piece:
         form = form_of(self._first.state, key)
         assert form is not None
         if form.code:
-            scales = blocking.block_scale(values, self._run(key))
+            scales = blocking.block_scale(form.code.extent(values), self._run(key))
             values = form.code.encode(values, scales, 0.5)
             _copy(self._scales(key), blocking.pack_scales(scales, self._run(key)))
         self.store(key + form.value, values)

@@ -46,21 +46,18 @@ class ScheduleFree(Average):
                 self._warn_of_coarse_weights(group)
 
     def resume(self, saved: SavedGroup) -> None:
+        is_shown = saved.values["train_mode"] is not None  # else only some tensors have a y
         for entry in saved.entries:
             state = entry.state
             if saved.values["train_mode"] or not form_of(state, "z"):
                 if state.get("y", ...) is None:
                     del state["y"]
             # With None, whoever saved it could not keep y, and `train` works it out.
-            elif state.get("y", ...) is not None:
+            elif state.get("y", ... if is_shown else None) is not None:
                 loading.check_entry(entry, {"y": tuple(entry.param.shape)})
 
     def applies_to(self, group: Group) -> bool:
         return group.get("use_schedulefree", True)
-
-    def follows_edits(self, param: Tensor) -> bool:
-        states = self.run.states
-        return not states.having([param], "z") or states.get(param, "z") is None
 
     @torch.no_grad()
     def show_average(self, group: Group, spare_device: str | None) -> None:

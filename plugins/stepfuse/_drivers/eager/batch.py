@@ -33,8 +33,8 @@ def run_batch(
     registers = program.registers.copy()
     for register, buffer in zip(program.scratch, scratch, strict=False):
         registers[register] = buffer.tensor
-    for at, register in program.bits.items():
-        registers[register] = scratch[at].bits
+    for place, register in program.bits.items():
+        registers[register] = scratch[place].bits
 
     def stored(leaf: Value) -> Stored:
         if leaf.detail is not None:
