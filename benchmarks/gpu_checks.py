@@ -56,6 +56,7 @@ def first_checks() -> list[partial[None]]:
     """Whether the kernels that most people would use are right. Without that no time matters."""
     names = ("adamw", "prodigy", "auto", "lion")
     found = [partial(checks.follows_torch, x, dtype) for x in names for dtype in checks.DTYPES[:2]]
+    found += [partial(checks.packed_state_follows_float32, name) for name in names]
     return [*found, partial(checks.tf32_changes_no_bit, "auto")]
 
 
@@ -70,6 +71,7 @@ def other_checks(device: str) -> list[partial[None]]:
         anywhere += [partial(checks.fusing_changes_no_bit, name, x) for x in checks.DTYPES[:2]]
         anywhere += [partial(checks.follows_torch, name, x) for x in checks.DTYPES[1:]]
         anywhere += [partial(checks.memory_changes_no_bit, name, torch.bfloat16)]
+        anywhere += [partial(checks.packed_state_follows_float32, name)]
         anywhere += [partial(checks.resumes_on_other_backends, name)]
     anywhere += [partial(checks.follows_torch, name, torch.float32) for name in ALL]
     anywhere += [partial(matches_the_trace, name) for name in _recorded().CASES]

@@ -25,6 +25,7 @@ Make = Callable[..., Any]
 
 OPTIMIZERS: dict[str, Make] = {
     "AdamW": stepfuse.AdamW,
+    "AdamW, `state_bits=8`": partial(stepfuse.AdamW, state_bits=8),
     "Lion": stepfuse.Lion,
     "Prodigy + Schedule-Free": stepfuse.ProdigyPlusScheduleFree,
     "Prodigy": stepfuse.Prodigy,
@@ -130,7 +131,8 @@ def bytes_moved(plan: Plan) -> int:
         for (_, writes), value in stage.touched.items():
             size = plan.tiling.size(schedule.domains[value])
             if value.op is Op.STATE:
-                moved += size * plan.trace.states[value.detail].dtype.itemsize
+                spec = plan.trace.states[value.detail]
+                moved += math.prod(spec.shape) * spec.dtype.itemsize
             elif not value.args:
                 moved += size * plan.trace.dtype.itemsize
             elif writes and (parts := schedule.parts(value)) > 1:

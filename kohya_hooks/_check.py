@@ -115,4 +115,10 @@ def _class_for(optimizer_type: str) -> Any:
             optimizer_type,
             ours,
         )
+    if ours.endswith("8bit"):
+        logger.warning(
+            'Kohya imports bitsandbytes for a type that ends in 8bit. "%s" with "state_bits=8" in '
+            "optimizer_args is the same, and needs none.",
+            ours.removesuffix("8bit"),
+        )
     return getattr(kohya_hooks, names[match])

@@ -16,7 +16,7 @@ from cases import state_bytes
 from marks import each_dtype, each_optimizer_in_torch, each_variant_in_torch, thorough_unless
 from metering import second_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors")
+pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors", "ignore:With weight_bits=16")
 
 
 @pytest.mark.parametrize(
@@ -43,10 +43,24 @@ def test_operations_in_eight_steps_of_auto(name):
     ids=[*cases.PLAIN, "adafactor-relative", "prodigy-1.9", "kron-triangular"],
 )
 def test_operations_in_a_step_on_an_sdxl_lora(make, limit, dtype):
+    # Encoded state has a budget of its own.
+    make = partial(make, weight_bits=16)
     meter = second_step(make, shape_sets.shapes("sdxl_lora_r32"), dtype)
     print(f"{meter.ops} operations, {meter.peak / 2**20:.0f} MiB of temporaries")
     assert meter.ops <= limit
     assert meter.peak <= 20 * 2**24 * 4  # chunks of float32
+
+
+@pytest.mark.parametrize(
+    "name",
+    [thorough_unless(x in ("prodigy", "adamw"), x) for x in ("prodigy", "adamw", "lion", "auto")],
+)
+def test_operations_in_a_step_with_encoded_state(name):
+    make, steps = partial(cases.PLAIN[name], state_bits=8), 8 if name == "auto" else 1
+    meter = second_step(make, shape_sets.shapes("sdxl_lora_r32"), torch.bfloat16, steps=steps)
+    print(f"{meter.ops / steps:.0f} operations, {meter.peak / 2**20:.0f} MiB of temporaries")
+    assert meter.ops <= 2500 * steps
+    assert meter.peak <= 20 * 2**24 * 4
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])
@@ -81,7 +95,7 @@ def test_ten_times_the_tensors_take_ten_times_the_work_and_the_same_temporaries(
 )
 def test_state_is_no_larger_than_the_published_optimizers(ours, theirs, dtype):
     sizes = []
-    for make in (ours, theirs):
+    for make in (partial(ours, weight_bits=16), theirs):  # a correction adds a little
         params = cases.parameters([(64, 20), (64, 20), (64, 20), (20, 64), (64,)], dtype)
         params[0].data.zero_()  # as a LoRA's up-projection starts
         optimizer = make([*params, torch.nn.Parameter(params[1].detach().clone())], lr=1e-3)

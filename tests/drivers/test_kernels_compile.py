@@ -65,7 +65,9 @@ def assert_well_compiled(wanted, architecture):
 @pytest.mark.parametrize(
     ("architecture", "names"),
     [
-        pytest.param(89, ["AdamW", "Prodigy + Schedule-Free"], marks=TELLING),
+        pytest.param(
+            89, ["AdamW", "AdamW, `state_bits=8`", "Prodigy + Schedule-Free"], marks=TELLING
+        ),
         *(pytest.param(x, traffic.OPTIMIZERS, marks=pytest.mark.thorough) for x in ARCHITECTURES),
     ],
 )

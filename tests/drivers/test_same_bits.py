@@ -109,7 +109,8 @@ def test_the_global_generator_is_neither_used_nor_advanced(make):
         assert torch.equal(torch.get_rng_state(), before)
     assert_same(*results)
     other = trained(make, cases.SMALL, torch.bfloat16, "step", seed=1)
-    assert not torch.equal(other["params"][2], results[0]["params"][2])
+    with pytest.raises(AssertionError):  # in the weights, or else in their correction
+        assert_same([other["params"], other["state"]], [results[0]["params"], results[0]["state"]])
 
 
 @pytest.mark.parametrize("name", ["nag", "nag-decay", "adan", "classic"])

@@ -78,8 +78,9 @@ def test_stepfuse_adam_has_every_flag_and_default_of_the_built_in():
         ours, theirs = built("stepfuse_adam", *given), built("adam", *given)
         assert set(theirs.cfg) <= set(ours.cfg)
         assert theirs.optimizer_config.items() <= ours.optimizer_config.items()
-    with pytest.raises(ValueError, match="Drop --fp16-adam-stats"):
-        built("stepfuse_adam", "--fp16-adam-stats")
+    assert built("stepfuse_adam", "--fp16-adam-stats").param_groups[0]["state_bits"] == 16
+    with pytest.raises(ValueError, match="--fp16-adam-stats means --state-bits 16"):
+        built("stepfuse_adam", "--fp16-adam-stats", "--state-bits", "8")
 
 
 @each_name

@@ -35,6 +35,17 @@ def test_learns_and_resumes_exactly(name, mode, data, tmp_path):
     assert_same_model(tmp_path / "resumed", tmp_path / "whole")
 
 
+@pytest.mark.parametrize("mode", ["memory-efficient-fp16", thorough_unless(False, "fp16")])
+def test_eight_bits_resume_exactly(mode, data, tmp_path):
+    flags = f"{chosen('stepfuse_adam')} {MODES[mode]} --state-bits 8 --weight-bits 24"
+    train(data, tmp_path / "whole", flags, 8)
+    train(data, tmp_path / "resumed", flags, 3)
+    train(data, tmp_path / "resumed", flags, 8)
+    assert_same_model(tmp_path / "resumed", tmp_path / "whole")
+    state = load(tmp_path / "resumed")["last_optimizer_state"]["state"][0]
+    assert state["exp_avg_signed8"].dtype == torch.int8
+
+
 @pytest.mark.kernels
 def test_the_kernels_can_be_chosen_and_follow_torch(data, tmp_path):
     for backend in ("torch", "triton"):

@@ -311,6 +311,37 @@ def test_resume_from_the_published_optimizers_state(theirs, name, options, image
 
 
 @pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [("AdamW8bit", "AdamW --optimizer_args state_bits=8"), ("Lion8bit", "Lion8bit")],
+)
+def test_resume_from_bitsandbytes(theirs, ours, images, tmp_path):
+    flags = "--learning_rate 1e-3 --network_dim 128 --optimizer_type"
+    kohya("train_network.py", images, tmp_path / "start", f"--save_state {flags} {theirs}")
+    flags = f"--resume {tmp_path}/start/out-state --max_train_steps 6 --save_state {flags}"
+    kohya("train_network.py", images, tmp_path / "theirs", f"{flags} {theirs}")
+    kohya("train_network.py", images, tmp_path / "ours", f"{flags} kohya_hooks.{ours}")
+    before, want, got = (
+        torch.cat([x.flatten() for _, x in sorted(saved(tmp_path / folder).items())])
+        for folder in ("start", "theirs", "ours")
+    )
+    # Lion's steps are signs, so one that turns is wholly wrong.
+    assert (got - want).norm() < (0.2 if "Lion" in ours else 0.05) * (want - before).norm()
+    state = torch.load(tmp_path / "ours" / "out-state" / "optimizer.bin")["state"]
+    assert all("exp_avg_signed8" in entry for entry in state.values())
+
+
+def test_a_bfloat16_fine_tune_with_its_correction_saves_and_resumes(images, tmp_path):
+    flags = f"--mixed_precision bf16 --full_bf16 --save_state {chosen('AutoScheduleFree')}"
+    kohya("sdxl_train.py", images, tmp_path / "a", flags)
+    flags = f"--resume {tmp_path}/a/out-state --max_train_steps 6 {flags} state_bits=16"
+    assert "moves to" in kohya("sdxl_train.py", images, tmp_path / "b", flags)
+    for run, key in (("a", "z_offset8"), ("b", "z_offset16")):
+        state = torch.load(tmp_path / run / "out-state" / "optimizer.bin")["state"][0]
+        assert {key, "weight_correction"} <= state.keys()
+    assert all(x.isfinite().all() for x in saved(tmp_path / "b").values())
+
+
+@pytest.mark.parametrize(
     "options",
     ["", "--optimizer_args relative_step=False", "--optimizer_args warmup_init=True beta1=0.9"],
 )

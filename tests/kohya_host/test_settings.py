@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
@@ -144,7 +145,8 @@ PRODIGY = 'optimizer_type = "kohya_hooks.Prodigy"\nlearning_rate = 1\n'
         (ADAMW + 'optimizer_args = ["fused=True", "amsgrad=True", "eps=0"]', 0, ": ok"),
         (ADAMW + 'optimizer_args = ["use_triton=True"]', 1, "belongs to Lion"),
         ('optimizer_type = "kohya_hooks.Lion"\noptimizer_args = ["eps=1"]', 1, "no option 'eps'"),
-        ('optimizer_type = "AdamW8bit"', 1, "none of stepfuse's"),
+        ('optimizer_type = "AdamW8bit"', 0, '"kohya_hooks.AdamW" with "state_bits=8"'),
+        ('optimizer_type = "RAdamScheduleFree"', 1, "none of stepfuse's"),
         ("optimizer_type = kohya_hooks.Kron", 1, "line 1"),
     ],
 )
@@ -157,3 +159,20 @@ def test_check(config, status, finding, tmp_path, capsys):
 def test_check_as_a_command():
     command = [sys.executable, "-m", "stepfuse", "check", CONFIGS[0]]
     assert subprocess.check_output(command, text=True).endswith(": ok\n")
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Lion"])
+def test_bitsandbytes_arguments_work_or_are_refused_by_name(name):
+    make, theirs = getattr(kohya_hooks, f"{name}8bit"), {"args": None, "is_paged": False}
+    theirs |= {"min_8bit_size": 100, "percentile_clipping": 100, "block_wise": True}
+    runs = []
+    for each in (make, partial(getattr(kohya_hooks, name), state_bits=8)):
+        params = cases.parameters([(10, 10), (99,)])
+        optimizer = each(params, optim_bits=32, backend="torch", **theirs)
+        cases.run(optimizer, params, range(2))
+        assert ["exp_avg" in optimizer.state[param] for param in params] == [False, True]
+        runs.append(cases.snapshot(optimizer))
+    cases.assert_same(*runs)
+    for key, value in {"percentile_clipping": 5, "optim_bits": 4, "args": {}}.items():
+        with pytest.raises(ValueError, match=f"{key}=.*rop it"):
+            make(params, **{key: value})

@@ -186,7 +186,9 @@ _slow = partial(stepfuse.NAG, lr=2e-6)
 @pytest.mark.parametrize(
     ("make", "dtype", "gradient", "cause"),
     [
-        (_slow, torch.float16, 1, "rounding to torch.float16"),
+        (partial(_slow, stochastic_rounding=False), torch.float16, 1, "rounding to torch.float16"),
+        (_slow, torch.float16, 1, None),
+        (partial(_slow, stochastic_rounding=False, weight_bits=24), torch.bfloat16, 1, None),
         (partial(_slow, stochastic_rounding=False), torch.bfloat16, 1, "stochastic_rounding=True"),
         (_slow, torch.bfloat16, 1, None),
         (_slow, torch.float32, 1, None),

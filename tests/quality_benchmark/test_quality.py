@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from quality import report, search
+from quality import eight_bits, report, search
 from quality.contenders import BASELINE, CONTENDERS, MasterAdamW, Settings
 from quality.runs import Runs
 from quality.training import Point, train
@@ -52,6 +52,17 @@ def test_a_finished_run_is_not_repeated(tmp_path):
     assert curve[1].loss < curve[0].loss
     assert second.curve(BASELINE, Settings(0.02), 1) == curve
     assert first.curve(BASELINE, Settings(0.02), 2)[-1].loss != curve[-1].loss
+
+
+def test_eight_bits_are_paired_with_the_same_seeds(tmp_path):
+    runs = Runs("lora", tmp_path, tmp_path)
+    runs.task = Line()
+    rows = eight_bits.table(runs, {"Lion": Settings(0.02), "NAG": Settings()}, (1, 2)).splitlines()
+    _, name, plain, packed, difference, *_ = map(str.strip, rows[-1].split("|"))
+    assert (len(rows), name) == (3, "Lion")
+    assert float(packed) == pytest.approx(float(plain), rel=0.05)
+    assert abs(float(difference.rstrip("%"))) < 5
+    assert len([*tmp_path.glob("lora/Lion-in-8-bits*")]) == 2
 
 
 def test_a_run_that_diverges_stops():

@@ -1,5 +1,7 @@
 """float32 arithmetic, one rounding on store, and the statistics of the random draws."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -44,7 +46,9 @@ def test_stochastic_rounding_is_unbiased(name):
     want = (1 - after_one_step(make, start.float(), grad, **options)).double().mean().item()
     assert 1e-4 < want < 2**-9
     assert after_one_step(make, start, grad, stochastic_rounding=False, **options).eq(1).all()
-    got = after_one_step(make, start, grad, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With weight_bits=16")
+        got = after_one_step(make, start, grad, weight_bits=16, **options)
     assert set(got.unique().tolist()) == {1, 1 - 2**-8}
     assert (1 - got.double()).mean().item() == pytest.approx(want, rel=0.01)
 

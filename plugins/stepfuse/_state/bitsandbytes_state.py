@@ -17,6 +17,8 @@ from .loading import Entry, SavedGroup, check_entry, drop
 from .pieces import Holder, Piece, spans
 
 _WRAPPER = "__bnb_optimizer_quant_state__"
+_UNUSED = ("alpha", "t_alpha", "t_beta3")
+_GROUP_KEYS = {"params", "lr", "initial_lr", "betas", "eps", "weight_decay", *_UNUSED}
 _BLOCK_SIZES = (256, 2048)  # from release 0.44, and before it
 
 
@@ -24,16 +26,16 @@ def wrote(saved: SavedGroup, moments: int) -> bool:
     """Whether it did, for an optimizer with so many moments."""
     states = [*map(_unwrapped, saved.states())]
     counts = {("state1" in state) + ("state2" in state) for state in states}
-    return saved.has("betas", "eps") and (
-        counts == {moments} or not (counts or saved.has("amsgrad"))
-    )
+    if not counts:  # a group that never stepped has only its options to tell by
+        return saved.has("betas", "eps") and saved.values.keys() <= _GROUP_KEYS
+    return saved.has("betas", "eps") and counts == {moments}
 
 
 def adopt(groups: list[SavedGroup], moments: Mapping[str, Form]) -> None:
     """``moments`` has our key and 8-bit form for each of its ``state1`` and ``state2``."""
     packed = False
     for group in groups:
-        drop(group.values, "alpha", "t_alpha", "t_beta3")
+        drop(group.values, *_UNUSED)
         for param, key, state in group.entries:
             theirs = Entry(param, key, _unwrapped(state))
             state.clear()
