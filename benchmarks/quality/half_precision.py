@@ -39,7 +39,9 @@ class _StoredAs:
     """Trains copies of the weights in ``dtype``, and shows those to the model."""
 
     def __init__(self, dtype: torch.dtype, params: list[torch.Tensor], **options: Any) -> None:
-        self._params, self._copies = params, [x.detach().to(dtype, copy=True) for x in params]
+        # All start from the same numbers. Others would be rounded in the statistics behind d.
+        self._params, self._copies = params, [x.detach().bfloat16().to(dtype) for x in params]
+        self._show(torch.float32)
         self._optimizer = stepfuse.ProdigyPlusScheduleFree(self._copies, **options)
 
     def step(self) -> None:

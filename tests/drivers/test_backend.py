@@ -65,6 +65,19 @@ def test_auto_takes_the_native_kernels_on_a_cpu(name, dtype, caplog):
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
+def test_eight_bits_without_triton_are_said_to_be_slow_with_the_way_to_install_it(
+    monkeypatch, caplog
+):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.setattr(runtime, "obstacle", lambda device: runtime.missing.__wrapped__())
+    with caplog.at_level(logging.INFO, "stepfuse"):
+        trained("adamw", state_bits=8)
+    install, slow = caplog.messages
+    assert 'pip install "triton' in install
+    assert "slower than bitsandbytes" in slow
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "name", [thorough_unless(x in (*QUICK_KERNELS, "auto"), x) for x in cases.ALL]

@@ -85,6 +85,7 @@ shapes = st.lists(st.sampled_from([0, 1, 1, 2, 3, 17, 33]), max_size=3).map(tupl
     options=st.fixed_dictionaries(
         dict.fromkeys(("fused_back_pass", "stochastic_rounding", "skip_nonfinite"), st.booleans())
         | {"backend": st.sampled_from(["torch", "triton"])}
+        | {"state_bits": st.sampled_from([None, 8, 16]), "weight_bits": st.sampled_from([None, 24])}
     ),
     mode=st.sampled_from(["train", "eval"]),
     saved_at=st.integers(0, 3),

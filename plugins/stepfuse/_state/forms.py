@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from enum import Enum
+from functools import cache
 from typing import Any
 
 import torch
@@ -59,7 +60,15 @@ _CODES: dict[Form, Code] = {
 
 def form_of(state: Mapping[str, Any], key: str) -> Form | None:
     """None if the entry lacks this state."""
-    return next((form for form in Form if key + form.value in state), None)
+    for name, form in _names(key):
+        if name in state:
+            return form
+    return None
+
+
+@cache
+def _names(key: str) -> list[tuple[str, Form]]:
+    return [(key + form.value, form) for form in Form]
 
 
 def scale_key(key: str) -> str:

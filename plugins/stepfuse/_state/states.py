@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepfuse._devices import chunks
 from stepfuse._language.trace import working_dtype
-from stepfuse._torch import copy_each, local
+from stepfuse._torch import copy_each, is_sharded, local
 
 from .forms import Form, form_of
 from .pieces import TEMPORARIES, Holder, Piece, spans
@@ -38,7 +38,7 @@ class States:
         alike = defaultdict(list)
         for param in params:
             state = self._entries[param].items()
-            kinds = ((key, x.shape, x.dtype, x.device) for key, x in state if torch.is_tensor(x))
+            kinds = ((key, x.shape, x.dtype, x.device) for key, x in state if isinstance(x, Tensor))
             alike[local(param).shape, param.dtype, param.device, frozenset(kinds)].append(param)
         for (shape, _, device, _), same in alike.items():
             yield from chunks(same, max(1, shape.numel()) * TEMPORARIES, device)
@@ -48,8 +48,9 @@ class States:
         holders = []
         for at, param in enumerate(batch):
             state = {**self._entries[param], **{name: x[at] for name, x in others.items()}}
-            rows = {key: own_rows(x, param) for key, x in state.items() if torch.is_tensor(x)}
-            holders.append(Holder(local(param), rows, param.dtype))
+            if is_sharded(param):
+                state = {key: own_rows(x, param) for key, x in state.items() if torch.is_tensor(x)}
+            holders.append(Holder(local(param), state, param.dtype))
         return (Piece(holders, *span) for span in spans(holders[0]))
 
     @torch.no_grad()

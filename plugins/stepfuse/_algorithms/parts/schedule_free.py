@@ -114,15 +114,15 @@ class ScheduleFree(Average):
 
     def _undo_failed_switch(self, params: list[Tensor]) -> None:
         states = self.run.states
-        self._put_back([x for x in states.having(params, "y") if states.get(x, _SWITCHING)])
+        for param in states.having(states.having(params, _SWITCHING), "y"):
+            self._put_back([param])
 
-    def _put_back(self, params: list[Tensor]) -> None:
+    def _put_back(self, batch: list[Tensor]) -> None:
         states = self.run.states
-        for param in params:
+        for param in batch:
             states.note(param, _SWITCHING, True)
-        for batch in states.batches(params):
-            states.put_back(batch, "y")
-            states.drop(batch, "y", _SWITCHING)
+        states.put_back(batch, "y")
+        states.drop(batch, "y", _SWITCHING)
 
     @torch.no_grad()
     def _scale(self, batches: list[list[Tensor]], factors: list[Tensor]) -> None:

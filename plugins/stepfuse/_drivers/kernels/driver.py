@@ -85,8 +85,9 @@ class KernelDriver:
         self.check(device)
         target = self._targets[0] if self._required else self._working_target(device)
         if target is None:
-            if device.type == "cuda" and batch.variant.precision.state_bits == 8:
-                self._say(self._targets[0].title, _SLOW_8_BITS, logging.WARNING)
+            for_gpus = self._targets[0]
+            if device.type == for_gpus.device_type and batch.variant.precision.state_bits == 8:
+                self._say(for_gpus.title, _SLOW_8_BITS, logging.WARNING)
             return None
         block, variant = batch.members.block, batch.variant
         dtypes = (block.dtype, batch.grads[0].dtype)
