@@ -1,4 +1,4 @@
-"""The language model for several passes over its text, with bfloat16 weights beside float32.
+"""All of the last block of distilgpt2, fine-tuned with bfloat16 weights beside float32.
 
 Products are taken in float32, which a CPU does far faster. Every run is validated in bfloat16.
 """
@@ -6,9 +6,7 @@ Products are taken in float32, which a CPU does far faster. Every run is validat
 from __future__ import annotations
 
 import argparse
-import itertools
 import warnings
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,7 @@ import torch
 import stepfuse
 
 from .contenders import Settings
-from .language_model import LanguageModel
+from .lora import Lora
 from .training import train
 
 _RUNS: dict[str, tuple[torch.dtype, dict[str, int]]] = {
@@ -28,11 +26,13 @@ _RUNS: dict[str, tuple[torch.dtype, dict[str, int]]] = {
 }
 
 
-class _LongRun(LanguageModel):
-    updates, validate_every = 6000, 2000
+class _FineTune(Lora):
+    updates, validate_every, frozen_blocks = 2000, 500, 5
 
-    def batches(self, seed: int) -> Iterator[torch.Tensor]:
-        return itertools.chain.from_iterable(map(super().batches, itertools.count(100 * seed)))
+    def model(self) -> torch.nn.Module:
+        top = self.upper_blocks()
+        top.h.requires_grad_()
+        return top
 
 
 class _StoredAs:
@@ -71,7 +71,7 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     warnings.filterwarnings("ignore", "With weight_bits=16")
-    task = _LongRun(args.data)
+    task = _FineTune(args.data)
     lengths = range(task.validate_every, task.updates + 1, task.validate_every)
     print(f"| Weights | {' | '.join(f'{n:,}' for n in lengths)} |\n{'|---' * (1 + len(lengths))}|")
     for label, (dtype, options) in _RUNS.items():

@@ -19,7 +19,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModel, AutoTokenizer
 
 _NAME = "distilbert/distilgpt2"
-_CONTEXT, _ROWS, _FROZEN_BLOCKS = 24, 4, 4
+_CONTEXT, _ROWS = 24, 4
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -31,6 +31,7 @@ class _Widen(torch.nn.Module):
 class Lora:
     updates = 200
     validate_every = 50
+    frozen_blocks = 4
 
     def __init__(self, data: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(_NAME)
@@ -49,22 +50,25 @@ class Lora:
         """For windows spread over the text: the frozen blocks' output, and the next tokens."""
         windows = text.unfold(0, _CONTEXT + 1, len(text) // (count + 1))[:count]
         hidden = [
-            self._base(part, output_hidden_states=True).hidden_states[_FROZEN_BLOCKS]
+            self._base(part, output_hidden_states=True).hidden_states[self.frozen_blocks]
             for part in windows[:, :-1].split(32)
         ]
         return torch.cat(hidden), torch.searchsorted(self._tokens, windows[:, 1:].contiguous())
 
-    def model(self) -> torch.nn.Module:
+    def upper_blocks(self) -> torch.nn.Module:
         top = copy.deepcopy(self._base)
-        top.h = top.h[_FROZEN_BLOCKS:]
+        top.h = top.h[self.frozen_blocks :]
         top.wpe.weight.zero_()  # the lower blocks' output holds the positions already
         for module in top.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
+        return top
+
+    def model(self) -> torch.nn.Module:
         config = peft.LoraConfig(
             r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True
         )
-        model = peft.get_peft_model(top, config)
+        model = peft.get_peft_model(self.upper_blocks(), config)
         for module in list(model.modules()):
             if isinstance(module, torch.nn.Linear) and module.weight.requires_grad:
                 register_parametrization(module.bfloat16(), "weight", _Widen(), unsafe=True)

@@ -21,13 +21,15 @@ from stepfuse._torch import is_sharded, local
 from .algorithm import Algorithm
 from .declared import Declared
 
+_AS_IN_FORMAT_1 = {"state_bits": (None,), "weight_bits": (None, 16)}
+
 
 def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """Lay samples and scales out by row, and put zeros for entries that a run does without."""
     for values, group in zip(saved["param_groups"], algorithm.run.groups, strict=True):
         declared = Declared(algorithm, group)
         # It asks for every key, and a checkpoint of format 1 lacks these.
-        drop(values, *(key for key in ("state_bits", "weight_bits") if values[key] is None))
+        drop(values, *(key for key, old in _AS_IN_FORMAT_1.items() if values[key] in old))
         for key, param in zip(values["params"], group["params"], strict=True):
             if not (state := saved["state"].get(key)):
                 continue
