@@ -60,7 +60,8 @@ CONTENDERS = {
     "Prodigy": Contender(stepfuse.Prodigy, Settings()),
     "DAdaptAdan": Contender(stepfuse.DAdaptAdan, Settings()),
     "Adafactor": Contender(stepfuse.Adafactor, Settings(6e-3), 2),
-    "Lion": Contender(stepfuse.Lion, Settings(1e-3), 2),
+    # Without clipping it stalls on the language model at every rate.
+    "Lion": Contender(stepfuse.Lion, Settings(2e-3, 1 / 3, 1.0), 2),
     "Kron": Contender(partial(stepfuse.Kron, max_size_triangular=256), Settings(2e-3), 2),
     "NAG": Contender(partial(stepfuse.NAG, momentum=0.9), Settings(0.4, clip=1.0), 2),
 }
