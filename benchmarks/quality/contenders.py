@@ -60,8 +60,8 @@ CONTENDERS = {
     "Prodigy": Contender(stepfuse.Prodigy, Settings()),
     "DAdaptAdan": Contender(stepfuse.DAdaptAdan, Settings()),
     "Adafactor": Contender(stepfuse.Adafactor, Settings(6e-3), 2),
-    # Without clipping it stalls on the language model at every rate.
-    "Lion": Contender(stepfuse.Lion, Settings(2e-3, 1 / 3, 1.0), 2),
+    # With its default betas it stalls from scratch on most seeds, as lion-pytorch does.
+    "Lion": Contender(partial(stepfuse.Lion, betas=(0.9, 0.9)), Settings(4e-3, 1 / 3, 1.0), 2),
     "Kron": Contender(partial(stepfuse.Kron, max_size_triangular=256), Settings(2e-3), 2),
     "NAG": Contender(partial(stepfuse.NAG, momentum=0.9), Settings(0.4, clip=1.0), 2),
 }

@@ -26,8 +26,6 @@ def table(runs: Runs, best: Mapping[str, Settings], seeds: Sequence[int]) -> str
 
 def _rows(runs: Runs, name: str, settings: Settings, seeds: Sequence[int]) -> Iterator[str]:
     make, packed = CONTENDERS[name].make, {}
-    if name == "Lion":  # at its best rate some seeds diverge, in any number of bits
-        settings = settings._replace(rate=settings.rate / 2)
     if name == BASELINE:  # which is torch's
         name, make = "stepfuse AdamW", partial(stepfuse.AdamW, betas=_BETAS)
         packed["bitsandbytes AdamW"] = partial(published.bitsandbytes, "AdamW8bit", betas=_BETAS)
