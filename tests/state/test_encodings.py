@@ -157,7 +157,7 @@ def test_bytes_of_state_on_an_sdxl_unet(make, limit):
     ("make", "dtype", "lengths"),
     [
         (ScheduleFree, BF16, [500, 3000]),
-        pytest.param(stepfuse.Auto, BF16, [1000, 8000], marks=TELLING),
+        pytest.param(stepfuse.Auto, BF16, [500, 3000], marks=TELLING),
         *(
             thorough_unless(False, partial(make, **options), dtype, [1000, 8000, 30000, 100000])
             for make in (ScheduleFree, stepfuse.Auto)
