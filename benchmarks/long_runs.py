@@ -31,10 +31,9 @@ def errors(
     saved_as: torch.dtype,
     lengths: Sequence[int],
     seed: int = 0,
-    shape: tuple[int, ...] = (32, 64),
 ) -> list[float]:
     """The error after each of ``lengths`` steps."""
-    draw = partial(torch.randn, shape, generator=torch.Generator().manual_seed(seed))
+    draw = partial(torch.randn, (32, 64), generator=torch.Generator().manual_seed(seed))
     start = (0.05 * draw()).to(saved_as).float()
     target = start + _DISTANCE * draw()
     param = torch.nn.Parameter(start.to(dtype, copy=True))

@@ -132,6 +132,18 @@ def saved(folder, name="out"):
     return load_file(folder / f"{name}.safetensors")
 
 
+def taken_over(images, root, flags, theirs, ours, later):
+    """A LoRA's weights as their optimizer saved them, and after each optimizer has resumed."""
+    kohya("train_network.py", images, root / "start", f"--save_state {flags} {theirs}")
+    flags = f"--resume {root}/start/out-state {later} {flags}"
+    kohya("train_network.py", images, root / "theirs", f"{flags} {theirs}")
+    kohya("train_network.py", images, root / "ours", f"{flags} kohya_hooks.{ours}")
+    return (
+        torch.cat([x.flatten() for _, x in sorted(saved(root / folder).items())])
+        for folder in ("start", "theirs", "ours")
+    )
+
+
 def assert_fused_equals_unfused(script, name, flags, images, tmp_path, ranks=1):
     for fused in (False, True):
         options = chosen(name, f"fused_back_pass={fused}")
@@ -299,14 +311,7 @@ def test_save_state_and_resume(script, images, tmp_path):
 def test_resume_from_the_published_optimizers_state(theirs, name, options, images, tmp_path):
     rate = SETTINGS[name][0] / 10 if name in ("AdamW", "Lion") else 1
     flags = f"--learning_rate {rate} --optimizer_args {options} --optimizer_type"
-    kohya("train_network.py", images, tmp_path / "start", f"--save_state {flags} {theirs}")
-    flags = f"--resume {tmp_path}/start/out-state --max_train_steps 8 {flags}"
-    kohya("train_network.py", images, tmp_path / "theirs", f"{flags} {theirs}")
-    kohya("train_network.py", images, tmp_path / "ours", f"{flags} kohya_hooks.{name}")
-    before, want, got = (
-        torch.cat([x.flatten() for _, x in sorted(saved(tmp_path / folder).items())])
-        for folder in ("start", "theirs", "ours")
-    )
+    before, want, got = taken_over(images, tmp_path, flags, theirs, name, "--max_train_steps 8")
     assert (got - want).norm() < 0.01 * (want - before).norm()
 
 
@@ -316,14 +321,8 @@ def test_resume_from_the_published_optimizers_state(theirs, name, options, image
 )
 def test_resume_from_bitsandbytes(theirs, ours, images, tmp_path):
     flags = "--learning_rate 1e-3 --network_dim 128 --optimizer_type"
-    kohya("train_network.py", images, tmp_path / "start", f"--save_state {flags} {theirs}")
-    flags = f"--resume {tmp_path}/start/out-state --max_train_steps 6 --save_state {flags}"
-    kohya("train_network.py", images, tmp_path / "theirs", f"{flags} {theirs}")
-    kohya("train_network.py", images, tmp_path / "ours", f"{flags} kohya_hooks.{ours}")
-    before, want, got = (
-        torch.cat([x.flatten() for _, x in sorted(saved(tmp_path / folder).items())])
-        for folder in ("start", "theirs", "ours")
-    )
+    later = "--max_train_steps 6 --save_state"
+    before, want, got = taken_over(images, tmp_path, flags, theirs, ours, later)
     # Lion's steps are signs, so one that turns is wholly wrong.
     assert (got - want).norm() < (0.2 if "Lion" in ours else 0.05) * (want - before).norm()
     state = torch.load(tmp_path / "ours" / "out-state" / "optimizer.bin")["state"]

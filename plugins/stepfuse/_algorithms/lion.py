@@ -25,10 +25,10 @@ def _wrote(saved: SavedGroup) -> bool:
     # lion-pytorch's groups have no key of their own, so those of its look-alikes must be absent.
     others = any(map(saved.has, ("eps", "maximize", "weight_decouple")))
     momentum_alone = all(state.keys() == {"exp_avg"} for state in saved.states())
-    ours = saved.has("betas", "weight_decay") and momentum_alone and not others
+    by_lion_pytorch = saved.has("betas", "weight_decay") and momentum_alone and not others
     # bitsandbytes' other optimizers of one moment have an eps, or a second beta of 0.
     is_lion = saved.values.get("eps") == 0 and saved.has("betas") and saved.values["betas"][1] != 0
-    return ours or (is_lion and bitsandbytes_state.wrote(saved, moments=1))
+    return by_lion_pytorch or (is_lion and bitsandbytes_state.wrote(saved, moments=1))
 
 
 def _adopt(groups: list[SavedGroup]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -78,7 +78,7 @@ class Encoded(Trace):
             stored = replace(spec, dtype=form.dtype, start=0.0, stochastic=False)
             self.states[key + form.value] = stored
             if form.code:
-                self.states[scale_key(key)] = self._scales()
+                self.states[scale_key(key)] = self._scales
         if self.corrects:
             self.states[CORRECTION] = StateSpec(self.shape, self.true_shape, torch.int8, 0.0)
 
@@ -99,6 +99,7 @@ class Encoded(Trace):
         dithered = self._precision.stochastic_rounding and spec.dtype == torch.bfloat16
         return replace(spec, stochastic=spec.stochastic and dithered)
 
+    @cached_property
     def _scales(self) -> StateSpec:
         """Blocks lie so that a kernel's tile, which follows the rule's axes, has whole ones."""
         rule, shape = self._rule, self.shape

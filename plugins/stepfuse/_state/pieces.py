@@ -13,9 +13,8 @@ from stepfuse._devices import chunk_elements
 from stepfuse._language import blocking
 from stepfuse._language.blocking import BLOCK
 from stepfuse._language.trace import working_dtype
-from stepfuse._torch import copy_each
 
-from . import codes
+from . import codes, storage
 from .forms import CORRECTION, form_of, run_of, scale_key
 
 #: About how many temporaries a piece's arithmetic has at once. Together they fill a chunk.
@@ -140,5 +139,4 @@ def _part(tensor: Tensor, start: int, stop: int) -> Tensor:
 
 
 def _copy(parts: list[Tensor], values: Tensor) -> None:
-    rows = values.to(parts[0].dtype).view(len(parts), *parts[0].shape)
-    copy_each(parts, rows.unbind())
+    storage.store(parts, values.to(parts[0].dtype))  # one cast, instead of one for each part

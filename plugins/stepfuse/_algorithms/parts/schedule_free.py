@@ -18,7 +18,7 @@ from stepfuse._language.trace import working_dtype
 from stepfuse._optimizer.part import Average
 from stepfuse._optimizer.run import Group
 from stepfuse._state import loading
-from stepfuse._state.encoding import HALF_DTYPES, Precision
+from stepfuse._state.encoding import HALF_DTYPES
 from stepfuse._state.forms import form_of
 from stepfuse._state.loading import SavedGroup
 from stepfuse._state.pieces import Piece
@@ -143,7 +143,7 @@ class ScheduleFree(Average):
         return torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms[1:] else norms[0]
 
     def _warn_of_coarse_weights(self, group: Group) -> None:
-        coarse = Precision.of(group, self.run.defaults).weight_bits == 16 and self.applies_to(group)
+        coarse = group["weight_bits"] == 16 and self.applies_to(group)
         if coarse and not self._has_warned and any(x.dtype in HALF_DTYPES for x in group["params"]):
             self._has_warned = True
             warnings.warn(

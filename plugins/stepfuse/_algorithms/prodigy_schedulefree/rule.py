@@ -87,10 +87,8 @@ def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) ->
         new = t.store(old, keep * old + mix * sample)
         return old if c.adopt else new
 
-    if c.focus:
-        return fed(
-            t.state("exp_avg_sq", t.state_dtype, holds=Holds.EXACT), w
-        )  # an average of weights
+    if c.focus:  # the state is then an average of the weights
+        return fed(t.state("exp_avg_sq", t.state_dtype, holds=Holds.EXACT), w)
     if not c.factored or len(t.true_shape) < 2 or max(t.shape) < _MIN_FACTORED:
         v = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
         return fed(v, g * g).sqrt() * c.v_unscale
