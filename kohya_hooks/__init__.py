@@ -1,5 +1,8 @@
-"""stepfuse's optimizers for Kohya's sd-scripts: ``optimizer_type = "kohya_hooks.NAME"``."""
+"""stepfuse's optimizers for Kohya's trainers: ``optimizer_type = "kohya_hooks.NAME"``."""
 
+from typing import TYPE_CHECKING
+
+from ._names import no_such_type
 from ._optimizers import (
     NAG,
     Adafactor,
@@ -27,3 +30,8 @@ __all__ = [
     "Prodigy",
     "ProdigyPlusScheduleFree",
 ]
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> object:
+        raise AttributeError(no_such_type(name, __all__))

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from stepfuse._optimizer.host import Controls, Declaration, Host, OptionError
 
-from . import _arguments, _bitsandbytes, _report
+from . import _arguments, _bitsandbytes, _report, _scheduling
 from ._averaging import Averaging
 from ._fusing import Fusing
+from ._inversion import Inversion
+from ._patches import Patch
+from ._resuming import Resuming
+from ._trackers import Trackers
 from ._trainer import Trainer
 
 
@@ -23,12 +29,14 @@ class Kohya(Host):
         self.trainer = Trainer()  # a copy of an optimizer has none
         self._given: tuple[str, ...] = ()
         self._steps = 0
+        self._patches: list[Patch] = []
 
     def amend(self, given: dict[str, Any], declaration: Declaration) -> dict[str, Any]:
         trainer = self.trainer = Trainer.find()
         options = _arguments.as_meant(given)
         self.amend_group(options)
         self._refuse_trainer_settings(options, declaration)
+        self._refuse_kohyas_fused_pass()
         self._given = tuple(options)
         if trainer.setting("blocks_to_swap") and not trainer.setting("network_module"):
             # A block is swapped out as soon as its backward ends, so no update may wait.
@@ -43,11 +51,17 @@ class Kohya(Host):
         super().connect(controls)
         self._fusing = Fusing(controls, self.trainer)
         self._averaging = Averaging(controls, self.trainer)
+        self._inversion = Inversion(controls, self.trainer)
+        self._resuming = Resuming(controls, self.trainer)
+        self._trackers = Trackers(controls, self.trainer)
 
     def constructed(self) -> None:
         self._fusing.check()
-        _report.warn_of_settings(self.controls.optimizer, self.trainer)
-        self._averaging.join_the_loop()
+        _scheduling.restore_scheduler(self.controls, self.trainer)
+        _report.warn_of_settings(self.controls, self.trainer)
+        self._resuming.join_the_loop()
+        if hasattr(self.trainer.accelerator, "accumulate"):
+            self._join_the_loop()
 
     def admits(self, param: Tensor) -> bool:
         return self._fusing.admits(param)
@@ -56,9 +70,11 @@ class Kohya(Host):
         self._steps += 1
         if self._steps == 1:
             _report.summarise(self.controls, self.trainer, self._fusing.obstacle)
-            _report.add_rates_to_trackers(self.controls.optimizer, self.trainer)
         elif self._steps == 2:  # by now a whole iteration has run
-            self._averaging.report_unused_patches()
+            for patch in self._patches:
+                patch.report_if_unused()
+        self._trackers.stepped()
+        self._inversion.stepped()
         self._averaging.stepped()
 
     def wants_average(self) -> bool:
@@ -66,6 +82,39 @@ class Kohya(Host):
 
     def loaded(self, replaced: dict[str, Any]) -> None:
         _report.warn_of_overridden(self.controls.optimizer, replaced, self._given)
+        self._resuming.loaded()
+
+    def _join_the_loop(self) -> None:
+        self._optimizer = self.controls.optimizer  # kept, now that the trainer may call us back
+        at_stake = {
+            "Saved weights will not be the average": self._averaging.falls_to_us,
+            "A new rate or a second optimizer will not resume": self.trainer.setting("resume"),
+        }
+        consequence = ". ".join(text for text, applies in at_stake.items() if applies)
+        patch = Patch("accumulate", self.trainer.folder, consequence)
+        patch.apply(self.trainer.accelerator, self._iteration)
+        self._patches = [*([patch] if consequence else []), *self._averaging.join_the_loop()]
+        self._inversion.join_the_loop()
+
+    @contextmanager
+    def _iteration(self, accumulate: Any, *models: Any) -> Iterator[None]:
+        """Every script runs its forward, backward and step inside ``accumulate``."""
+        self._resuming.begin_iteration()
+        self._averaging.begin_iteration()
+        with accumulate(*models):
+            yield
+        self._inversion.end_iteration()
+        self._averaging.end_iteration()
+
+    def _refuse_kohyas_fused_pass(self) -> None:
+        """sd-scripts refuses this itself. musubi-tuner would run its Adafactor on our groups."""
+        trainer = self.trainer
+        if trainer.setting("fused_backward_pass") and trainer.mentions("patch_adafactor_fused"):
+            raise OptionError(
+                f"With fused_backward_pass, {trainer.script} replaces the optimizer's step with "
+                'its own Adafactor. Drop that setting and add "fused_back_pass=True" to '
+                f"optimizer_args, or keep it and run `python -m kohya_hooks {trainer.script} ...`."
+            )
 
     def _refuse_trainer_settings(self, options: dict[str, Any], declaration: Declaration) -> None:
         """Refuse Kohya's own settings among ours, and with them any other unknown key."""

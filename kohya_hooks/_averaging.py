@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
-
-from torch import Tensor
 
 from stepfuse._optimizer.host import Controls
 
@@ -20,34 +16,40 @@ _LIMIT_NORMS = "apply_max_norm_regularization"
 class Averaging:
     def __init__(self, controls: Controls, trainer: Trainer) -> None:
         self._controls, self._trainer = controls, trainer
-        self._optimizer: Any = None  # held once the trainer may call us back
-        self._patches: list[Patch] = []
         self._just_stepped = False
-        self._stepped_to: dict[Tensor, Tensor] = {}
 
-    def join_the_loop(self) -> None:
+    @property
+    def falls_to_us(self) -> bool:
+        """Whether there is an average, and a script that saves without calling ``eval()``."""
         trainer = self._trainer
-        if not self._controls.averages or trainer.accelerator is None:
-            return
-        self._optimizer = self._controls.optimizer
-        if trainer.runs_kohyas_loop and not trainer.calls_eval:
-            patch = Patch("accumulate", trainer.folder, "Saved weights will not be the average")
-            patch.apply(trainer.accelerator, self._switching_around)
-            self._patches.append(patch)
-        if trainer.setting("scale_weight_norms") and hasattr(trainer.network, _LIMIT_NORMS):
-            patch = Patch(_LIMIT_NORMS, trainer.folder, "Saved weights may pass scale_weight_norms")
-            patch.apply(trainer.network, self._limit_the_average)
-            self._patches.append(patch)
+        return self._controls.averages and trainer.runs_kohyas_loop and not trainer.calls_eval
 
-    def report_unused_patches(self) -> None:
-        for patch in self._patches:
-            patch.report_if_unused()
+    def join_the_loop(self) -> list[Patch]:
+        trainer = self._trainer
+        # A resumed state may turn the average on.
+        may_average = "train_mode" in self._controls.optimizer.param_groups[0]
+        is_limited = trainer.setting("scale_weight_norms") and hasattr(
+            trainer.network, _LIMIT_NORMS
+        )
+        if not (may_average and is_limited):
+            return []
+        patch = Patch(_LIMIT_NORMS, trainer.folder, "Saved weights may pass scale_weight_norms")
+        patch.apply(trainer.network, self._limit_the_average)
+        return [patch]
+
+    def begin_iteration(self) -> None:
+        """Even scripts that call ``eval()`` forget ``train()``: SD3's does after each epoch."""
+        if self._trainer.runs_kohyas_loop:
+            self._controls.optimizer.train()
 
     def stepped(self) -> None:
         self._just_stepped = True
-        if self._optimizer is not None and "textual_inversion" in self._trainer.script:
-            params = (param for group in self._optimizer.param_groups for param in group["params"])
-            self._stepped_to = {param: param.detach().clone() for param in params}
+
+    def end_iteration(self) -> None:
+        if self.falls_to_us:
+            self._just_stepped = False
+            if self._trainer.accelerator.sync_gradients and self._trainer.may_read_weights(1):
+                self._controls.optimizer.eval()
 
     def is_wanted(self) -> bool:
         """True, except in the call of ``eval()`` after a step that nothing will read."""
@@ -57,16 +59,3 @@ class Averaging:
     def _limit_the_average(self, limit: Any, *args: Any, **kwargs: Any) -> Any:
         """The limit is meant for the file, which holds the average."""
         return self._controls.rescale_average(partial(limit, *args, **kwargs))
-
-    @contextmanager
-    def _switching_around(self, accumulate: Any, *models: Any) -> Iterator[None]:
-        """For scripts that never call ``eval()``: each iteration runs in ``accumulate``."""
-        self._optimizer.train()
-        self._stepped_to = {}
-        with accumulate(*models):
-            yield
-        # Textual inversion puts back the embeddings of the tokens that it does not train.
-        self._controls.follow_overwrites(self._stepped_to)
-        self._just_stepped, self._stepped_to = False, {}
-        if self._trainer.accelerator.sync_gradients and self._trainer.may_read_weights(1):
-            self._optimizer.eval()

@@ -5,11 +5,12 @@ That is ``--fused_backward_pass``, and ``optimizer_args`` that its parser cannot
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import runpy
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -34,39 +35,64 @@ def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(_USAGE)
     script = Path(sys.argv[1])
-    if not script.is_file() or not script.with_name("library").is_dir():
-        sys.exit(f"{script} is not a script in an sd-scripts folder.\n{_USAGE}")
-    sys.argv = sys.argv[1:]
     folder = script.resolve().parent
+    sys.argv = sys.argv[1:]
     sys.path.insert(0, str(folder))
+    run: Callable[[], object] = partial(runpy.run_path, str(script), run_name="__main__")
+    if script.is_file() and (folder / "library").is_dir():
+        owners = _sd_scripts_modules(folder)
+    elif not script.is_file() or not importlib.util.find_spec("musubi_tuner"):
+        sys.exit(
+            f"{script} is not a script in an sd-scripts folder, nor one of an installed "
+            f"musubi-tuner.\n{_USAGE}"
+        )
+    elif script.name == "hv_train.py":
+        # It has a trainer class of its own, which running the file would define anew.
+        module = importlib.import_module("musubi_tuner.hv_train")
+        owners, run = [getattr(module, "FineTuningTrainer", None)], module.main
+    else:
+        owners = [_musubi_trainer()]
+    _run_patched(run, [owner for owner in owners if hasattr(owner, "get_optimizer")], folder)
+
+
+def _sd_scripts_modules(folder: Path) -> list[Any]:
+    names = [name for name in _HOMES if (folder / "library" / f"{name}.py").is_file()]
+    return [importlib.import_module(f"library.{name}") for name in names]
+
+
+def _musubi_trainer() -> Any:
+    """The base class of its trainers, which earlier versions keep in HunyuanVideo's script."""
+    for home in ("training.trainer_base", "hv_train_network"):
+        if importlib.util.find_spec(f"musubi_tuner.{home.split('.')[0]}"):
+            return getattr(importlib.import_module(f"musubi_tuner.{home}"), "NetworkTrainer", None)
+    return None
+
+
+def _run_patched(run: Callable[[], object], owners: list[Any], folder: Path) -> None:
+    if not owners:
+        sys.exit(
+            f"The launcher cannot find get_optimizer in {version_in(folder)}. Run the script "
+            f"without the launcher. {_WITHOUT_IT}."
+        )
     patch = Patch("get_optimizer", folder, _UNPATCHED)
-    for module in _modules_with_get_optimizer(folder):
-        patch.apply(module, _get_optimizer)
+    for owner in owners:
+        patch.apply(owner, _get_optimizer)
     # Without this, a run that went round the patch would say so only when it ended.
     register_optimizer_step_pre_hook(lambda *_: patch.report_if_unused())
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        run()
     except Exception:
         patch.report_if_unused()
         raise
     patch.report_if_unused()
 
 
-def _modules_with_get_optimizer(folder: Path) -> list[ModuleType]:
-    names = [name for name in _HOMES if (folder / "library" / f"{name}.py").is_file()]
-    modules = [importlib.import_module(f"library.{name}") for name in names]
-    if found := [module for module in modules if hasattr(module, "get_optimizer")]:
-        return found
-    sys.exit(
-        f"The launcher cannot find get_optimizer in {version_in(folder)}. Run the script without "
-        f"the launcher. {_WITHOUT_IT}."
-    )
-
-
-def _get_optimizer(original: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
+def _get_optimizer(original: Any, *given: Any, **named: Any) -> Any:
+    """It is a function in sd-scripts, and a method in musubi-tuner."""
+    args = next(x for x in (*given, *named.values()) if hasattr(x, "optimizer_type"))
     if (args.optimizer_type or "").startswith("kohya_hooks."):
         prepare(args)
-    return original(args, *rest, **kwargs)
+    return original(*given, **named)
 
 
 def prepare(args: Any) -> None:
@@ -74,7 +100,7 @@ def prepare(args: Any) -> None:
     options, repairs = _arguments.parse(args.optimizer_args)
     for repair in repairs:
         logger.warning("optimizer_args: reading %s as %s.", *repair)
-    if args.fused_backward_pass:
+    if getattr(args, "fused_backward_pass", False):  # musubi-tuner's LoRA scripts lack it
         # With the flag on, Kohya would install its own Adafactor and never call step().
         args.fused_backward_pass = False
         options["fused_back_pass"] = True

@@ -35,6 +35,10 @@ class ProdigyPlusScheduleFree(stepfuse.ProdigyPlusScheduleFree):
     _host_class = Kohya
 
 
+# The name that `_scheduling` gives Kohya when the optimizer needs a scheduler after all.
+ProdigyPlusWithScheduler = ProdigyPlusScheduleFree
+
+
 class AutoScheduleFree(stepfuse.Auto):
     """`stepfuse.Auto`, under a name by which Kohya knows to call ``eval()``."""
 

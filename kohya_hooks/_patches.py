@@ -12,11 +12,17 @@ from ._report import logger
 
 
 def version_in(folder: Path) -> str:
-    """sd-scripts states its version only at the head of the change log in its README."""
-    readme = folder / "README.md"
-    text = readme.read_text(encoding="utf-8", errors="replace") if readme.is_file() else ""
-    found = re.search(r"Version (\d+(?:\.\d+)+)", text)
+    """The trainer and version of a script's folder. Neither has its version in its code."""
+    for root in (folder, *folder.parents[:3]):
+        if (root / "src" / "musubi_tuner").is_dir():
+            found = re.search(r'^version = "(.+)"', _text(root / "pyproject.toml"), re.MULTILINE)
+            return f"musubi-tuner {found[1] if found else f'of unknown version in {root}'}"
+    found = re.search(r"Version (\d+(?:\.\d+)+)", _text(folder / "README.md"))
     return f"sd-scripts {found[1]}" if found else f"the sd-scripts of unknown version in {folder}"
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
 
 
 class Patch:
@@ -43,6 +49,6 @@ class Patch:
             self._needs_report = False
             logger.error(
                 "stepfuse's patch of %s never ran in %s. %s. It is made for sd-scripts 0.10 and "
-                "0.11: use one of those, or upgrade stepfuse.",
+                "0.11 and musubi-tuner 0.3: use one of those, or upgrade stepfuse.",
                 *(self._name, version_in(self._folder), self._consequence),
             )

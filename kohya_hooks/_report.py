@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
-
-import torch
 
 from stepfuse._optimizer.host import ADAM_SIZED, Controls, Optimizer
 
+from ._scheduling import why_ignored
 from ._trainer import Trainer
 
 logger = logging.getLogger("stepfuse")
 
 
-def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
+def warn_of_settings(controls: Controls, trainer: Trainer) -> None:
+    optimizer = controls.optimizer
     name, first = optimizer.declaration.name, optimizer.param_groups[0]
     if trainer.args is None:
         logger.warning(
@@ -36,7 +35,7 @@ def warn_of_settings(optimizer: Optimizer, trainer: Trainer) -> None:
         )
     if name == "NAG" and first["momentum"] == 0:
         logger.warning("NAG has no momentum. For Kohya's SGDNesterov default, add momentum=0.9.")
-    if ignored := _ignored_schedule(optimizer, trainer):
+    if ignored := why_ignored(controls, trainer):
         logger.warning("%s.", ignored)
 
 
@@ -50,26 +49,6 @@ def warn_of_overridden(optimizer: Optimizer, asked: dict[str, Any], given: Itera
                 "start from the saved weights without --resume.",
                 *(name, loaded[name], asked[name]),
             )
-
-
-def _ignored_schedule(optimizer: Optimizer, trainer: Trainer) -> str | None:
-    scheduler, warm_up = (
-        trainer.setting("lr_scheduler", "constant"),
-        trainer.setting("lr_warmup_steps"),
-    )
-    named = str(trainer.setting("optimizer_type", "")).lower().endswith("schedulefree")
-    if named and (scheduler != "constant" or warm_up or trainer.setting("lr_scheduler_type")):
-        own = "; for a warm-up, add use_bias_correction=True"
-        return (
-            f"Kohya ignores lr_scheduler={scheduler} and lr_warmup_steps for a ScheduleFree type. "
-            f"Set lr_scheduler=constant{own if 'use_bias_correction' in optimizer.defaults else ''}"
-        )
-    if optimizer.param_groups[0].get("relative_step"):
-        return (
-            "Adafactor takes relative steps, so learning_rate and lr_scheduler are ignored. "
-            "To use them, add relative_step=False and warmup_init=False"
-        )
-    return None
 
 
 def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> None:
@@ -89,25 +68,8 @@ def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> Non
         f"stepfuse {optimizer.declaration.name}",
         f"step: {fused}",
         f"clipping: {clipping}",
-        f"scheduler: {'ignored' if _ignored_schedule(optimizer, trainer) else schedule}",
+        f"scheduler: {'ignored' if why_ignored(controls, trainer) else schedule}",
         f"group rates: {', '.join(f'{rate:g}' for rate in rates)}",
         f"state: {controls.state_bytes() / 1e6:.2f} MB",
     ]
     logger.info("\n  ".join(lines))
-
-
-def add_rates_to_trackers(optimizer: Optimizer, trainer: Trainer) -> None:
-    """Kohya logs ``d*lr`` only for some type names and scripts, and TensorBoard drops tensors."""
-
-    def log(original: Callable[..., Any], values: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if any(key.split("/")[0] == "lr" for key in values):
-            values = {
-                k: float(x) if torch.is_tensor(x) and x.ndim == 0 else x for k, x in values.items()
-            }
-            for at, group in enumerate(optimizer.param_groups):
-                values[f"lr/d*lr/group{at}"] = float(group["d"] * group["lr"])
-        return original(values, *args, **kwargs)
-
-    if "d" in optimizer.param_groups[0]:
-        for tracker in getattr(trainer.accelerator, "trackers", ()):
-            tracker.log = partial(log, tracker.log)

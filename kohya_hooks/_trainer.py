@@ -12,17 +12,21 @@ from stepfuse._optimizer.host import Caller, callers
 # Scripts known to save and sample only when their settings say so, and at an epoch's end.
 _RECOGNISED = {
     "anima_train.py",
+    "anima_train_control_net_lllite.py",
     "fine_tune.py",
     "flux_train.py",
     "flux_train_control_net.py",
+    "hv_train.py",
     "lumina_train.py",
     "sd3_train.py",
     "sdxl_train.py",
     "sdxl_train_control_net.py",
     "sdxl_train_control_net_lllite.py",
     "sdxl_train_control_net_lllite_old.py",
+    "sdxl_train_leco.py",
     "train_control_net.py",
     "train_db.py",
+    "train_leco.py",
     "train_network.py",
     "train_textual_inversion.py",
     "train_textual_inversion_XTI.py",
@@ -55,6 +59,22 @@ class Trainer:
         value = getattr(self.args, name, None)
         return default if value is None else value
 
+    def mentions(self, name: str) -> bool:
+        return self.loop is not None and self.loop.mentions(name)
+
+    def variables(self, *names: str) -> list[Any]:
+        return self.loop.read(*names) if self.loop else [None] * len(names)
+
+    def place_of(self, optimizer: Any) -> int | None:
+        """Its number among those registered with accelerate, which names its file of state."""
+        registered = getattr(self.accelerator, "_optimizers", ())
+        return next((at for at, x in enumerate(registered) if x.optimizer is optimizer), None)
+
+    def scheduler_of(self, optimizer: Any) -> Any:
+        """Its scheduler, if one is registered with accelerate."""
+        registered = (x.scheduler for x in getattr(self.accelerator, "_schedulers", ()))
+        return next((x for x in registered if getattr(x, "optimizer", None) is optimizer), None)
+
     @property
     def script(self) -> str:
         return Path(self.loop.file).name if self.loop else ""
@@ -70,13 +90,17 @@ class Trainer:
 
     @property
     def calls_eval(self) -> bool:
-        return self.loop is not None and self.loop.mentions("optimizer_eval_fn")
+        return self.mentions("optimizer_eval_fn")
+
+    @property
+    def inverts_text(self) -> bool:
+        return "textual_inversion" in self.script or self.mentions("index_no_updates")
 
     def may_read_weights(self, steps_ahead: int = 0) -> bool:
         """False only if no save or sample can follow the step that has just been made."""
-        if self.loop is None or self.script not in _RECOGNISED:
+        if self.script not in _RECOGNISED:
             return True
-        (step,) = self.loop.read("global_step")
+        (step,) = self.variables("global_step")
         if not isinstance(step, int) or not all(hasattr(self.args, name) for name in _PERIODS):
             return True
         step += steps_ahead

@@ -1,4 +1,4 @@
-"""A LoRA trainer of our own under real accelerate, that calls an optimizer as Kohya does."""
+"""Trainers of our own under real accelerate, that call an optimizer as Kohya's do."""
 
 import argparse
 import ast
@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
+from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 import cases
@@ -24,6 +25,14 @@ SETTINGS = {
     "Adafactor": (0.01, ["relative_step=False", "scale_parameter=False"]),
     "DAdaptAdan": (1.0, ["d0=1e-3", "growth_rate=1.1"]),
     "Kron": (0.01, []),
+}
+SCHEDULERS = {
+    "constant": lambda x, args: lr_scheduler.LambdaLR(x, lambda _: 1),
+    "cosine": lambda x, args: lr_scheduler.CosineAnnealingLR(x, args.max_train_steps),
+    "linear": lambda x, args: lr_scheduler.LambdaLR(x, lambda k: 1 - k / args.max_train_steps),
+    "one_cycle": lambda x, args: lr_scheduler.OneCycleLR(
+        x, args.learning_rate, args.max_train_steps + 1, cycle_momentum=False
+    ),
 }
 
 
@@ -48,6 +57,8 @@ def settings(name="ProdigyPlusScheduleFree", *more_args, **changes):
         save_every_n_steps=None,
         sample_every_n_steps=None,
         fused_backward_pass=False,
+        optimizer_per_group=False,  # as under fused_optimizer_groups
+        forgets_train=False,
         save_state=None,
         resume=None,
         logging_dir=None,
@@ -88,6 +99,12 @@ def get_optimizer(args, groups):
     return optimizer
 
 
+def get_scheduler(args, optimizer):
+    if args.optimizer_type.lower().endswith("schedulefree"):
+        return types.SimpleNamespace(step=list)
+    return SCHEDULERS.get(args.lr_scheduler, SCHEDULERS["constant"])(optimizer, args)
+
+
 def _train(args, calls_eval):
     accelerator = Accelerator(
         cpu=True,
@@ -104,10 +121,11 @@ def _train(args, calls_eval):
             "lr": args.lora_plus * args.learning_rate,
         },
     ]
-    raw = get_optimizer(args, groups)
+    shares = [[group] for group in groups] if args.optimizer_per_group else [groups]
+    raw, *others = [get_optimizer(args, share) for share in shares]
     switches = calls_eval and args.optimizer_type.endswith("ScheduleFree")
     optimizer_eval_fn, train_fn = (raw.eval, raw.train) if switches else (list, list)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(raw, lambda step: 1)
+    scheduler = get_scheduler(args, raw)
     network.to(torch.bfloat16 if args.full_bf16 else torch.float32)
     per_epoch = 4 * args.gradient_accumulation_steps * accelerator.num_processes
     loader = torch.utils.data.DataLoader([cases.noise((8, 40), 9, at) for at in range(per_epoch)])
@@ -115,6 +133,7 @@ def _train(args, calls_eval):
     model = network if args.network_module else wrapped  # a LoRA's forward bypasses DDP
     accelerator.init_trackers("run")
     run = types.SimpleNamespace(saved={}, points={}, losses=[], held=[], shown=[], optimizer=raw)
+    run.rates, run.others = [], others
 
     def weights():
         return [param.detach().clone() for param in network.parameters()]
@@ -128,6 +147,7 @@ def _train(args, calls_eval):
     if args.resume:
         accelerator.load_state(args.resume)
         global_step = 4
+    later = [accelerator.prepare(other, get_scheduler(args, other)) for other in others]
     optimizer_eval_fn()
     train_fn()
     for _ in range(math.ceil((args.max_train_steps - global_step) / 4)):
@@ -147,9 +167,11 @@ def _train(args, calls_eval):
                             param.grad = accelerator.reduce(param.grad, reduction="mean")
                     if args.max_grad_norm:
                         accelerator.clip_grad_norm_(network.parameters(), args.max_grad_norm)
-                optimizer.step()
-                scheduler.step()
-                optimizer.zero_grad(set_to_none=True)
+                run.rates.append([x["lr"] for each in (raw, *others) for x in each.param_groups])
+                for each, its_scheduler in [(optimizer, scheduler), *later]:
+                    each.step()
+                    its_scheduler.step()
+                    each.zero_grad(set_to_none=True)
             if args.scale_weight_norms:
                 network.apply_max_norm_regularization(args.scale_weight_norms, "cpu")
             if accelerator.sync_gradients:
@@ -161,14 +183,17 @@ def _train(args, calls_eval):
                     run.saved[global_step] = weights()
                 train_fn()
                 run.losses.append(loss.item())
-                accelerator.log({"loss": loss.item(), "lr/unet": 1.0}, step=global_step)
+                names = zip(("lr/textencoder", "lr/unet"), raw.param_groups, strict=False)
+                rates = {name: group["lr"] for name, group in names}
+                accelerator.log({"loss": loss.item(), **rates}, step=global_step)
             if global_step >= args.max_train_steps:
                 break
         optimizer_eval_fn()
         run.saved[global_step] = weights()
         if args.save_state and global_step == 4:
             accelerator.save_state(args.save_state)
-        train_fn()
+        if not args.forgets_train:
+            train_fn()
     optimizer_eval_fn()
     run.final = weights()
     for tracker in accelerator.trackers:
@@ -176,14 +201,44 @@ def _train(args, calls_eval):
     return run
 
 
-def train(args, script="train_network.py", calls_eval=True):
-    """Run the loop as if it stood in ``script``, with or without Kohya's calls to ``eval()``."""
-    code = _train.__code__.replace(co_filename=script)
-    if not calls_eval:
-        names = tuple(name.replace("optimizer_eval_fn", "nothing") for name in code.co_varnames)
-        code = code.replace(co_varnames=names)
+def _invert(args, masked):
+    """The last two of 64 embeddings are trained, by stepping all and putting the others back."""
+    accelerator = Accelerator(cpu=True)
+    table = nn.Embedding.from_pretrained(0.02 * cases.noise((64, 48), 1))
+    raw = get_optimizer(args, list(table.parameters()))
+    table, optimizer = accelerator.prepare(table.requires_grad_(), raw)
+    start, index_no_updates = table.weight.detach().clone(), torch.arange(64) < 62
+    run = types.SimpleNamespace(optimizer=raw, start=start, table=table.weight)
+    for global_step in range(args.max_train_steps):
+        with accelerator.accumulate(table):
+            # Each caption has the new tokens, some that all share, and a rarer one.
+            tokens = torch.tensor([*range(20), 20 + global_step % 42, 62, 63])
+            target = 0.5 * cases.noise((23, 48), 2) + 0.1 * cases.noise((23, 48), 3, global_step)
+            accelerator.backward((table(tokens) - target).square().mean())
+            if masked:
+                table.weight.grad[index_no_updates] = 0
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=True)
+            table.weight.data[index_no_updates] = start[index_no_updates]
+    return run
+
+
+def _run_as(script, function, hidden, *given):
+    """As if ``function`` stood in ``script``, and had no variable with the name ``hidden``."""
+    names = tuple("nothing" if name == hidden else name for name in function.__code__.co_varnames)
+    code = function.__code__.replace(co_filename=script, co_varnames=names)
     try:
-        return types.FunctionType(code, globals())(args, calls_eval)
+        return types.FunctionType(code, globals())(*given)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
+
+
+def train(args, script="train_network.py", calls_eval=True):
+    """Run the loop as if it stood in ``script``, with or without Kohya's calls to ``eval()``."""
+    return _run_as(script, _train, None if calls_eval else "optimizer_eval_fn", args, calls_eval)
+
+
+def invert(args, script="train_textual_inversion.py", names_mask=True, masked=False):
+    """``masked``: the trainer itself zeroes the gradients of the rows that it puts back."""
+    return _run_as(script, _invert, None if names_mask else "index_no_updates", args, masked)

@@ -4,7 +4,6 @@ import logging
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import cases
 import kohya_hooks
@@ -98,6 +97,10 @@ def test_an_unknown_script_switches_on_every_step_and_loses_no_bits(calls_eval):
     run = train(args, "a_fork.py", calls_eval)
     assert run.shown == list(range(1, 11))
     assert_same(run.final, train(args).final)
+
+
+def test_a_script_that_forgets_train_after_an_epoch_takes_the_same_steps():
+    assert_same(train(settings(PRODIGY, FUSED, forgets_train=True)).saved, train(settings()).saved)
 
 
 def test_the_spare_copy_exists_only_in_eval_mode():
@@ -206,16 +209,6 @@ def test_with_block_swapping_no_update_waits_in_a_bucket():
     params[1].sum().backward()
     assert not torch.equal(params[1], before)
     optimizer.step()
-
-
-@pytest.mark.parametrize("name", [PRODIGY, "Prodigy", "DAdaptAdan"])
-def test_each_groups_applied_rate_reaches_tensorboard(name, tmp_path):
-    run = train(settings(name, logging_dir=str(tmp_path)), "sdxl_train.py", calls_eval=False)
-    events = EventAccumulator(str(tmp_path / "run")).Reload()
-    for at, group in enumerate(run.optimizer.param_groups):
-        logged = events.Scalars(f"lr/d*lr/group{at}")
-        assert [event.step for event in logged] == list(range(1, 11))
-        assert logged[-1].value == pytest.approx(float(group["d"]) * (1 + at))
 
 
 def test_one_summary_and_no_warning_for_a_sound_run(caplog):

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 from accelerate import Accelerator
@@ -70,6 +71,76 @@ def test_a_layout_without_get_optimizer_is_refused_before_the_script_runs(tmp_pa
     code, output = launched(tmp_path, {"train_util": ""}, "print('it ran')")
     assert (code, "it ran" in output) == (1, False)
     assert "cannot find get_optimizer in sd-scripts 0.42.1" in output
+
+
+MUSUBI_TRAINER = """
+class %s:
+    def get_optimizer(self, args, params):
+        print(getattr(args, "fused_backward_pass", "no flag"), args.optimizer_args)
+"""
+MUSUBI_SCRIPT = """
+import argparse, sys
+def main():
+    args = argparse.Namespace(optimizer_type="kohya_hooks.Kron", optimizer_args=sys.argv[1:], %s)
+    Trainer().get_optimizer(args, [])
+if __name__ == "__main__":
+    main()
+"""
+FLAG = "fused_backward_pass=True"
+
+
+def _launch_musubi(root, script):
+    sys.path.insert(0, str(root / "src"))
+    for name in [name for name in sys.modules if name.split(".")[0] == "musubi_tuner"]:
+        del sys.modules[name]
+    _launch(str(root / "src" / "musubi_tuner" / script), "flatten=true")
+
+
+def launched_in_musubi(root, script, files):
+    (root / "pyproject.toml").write_text('[project]\nversion = "0.42.1"')
+    for name, text in {"__init__.py": "", **files}.items():
+        path = Path(root, "src", "musubi_tuner", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return run_ranks(_launch_musubi, root, script)[0]
+
+
+@pytest.mark.parametrize(
+    ("home", "flag", "printed"),
+    [
+        ("training.trainer_base", FLAG, "False ['flatten=True', 'fused_back_pass=True']"),
+        ("hv_train_network", "", "no flag ['flatten=True']"),
+    ],
+)
+def test_the_launcher_mends_musubi_tuners_settings(home, flag, printed, tmp_path):
+    files = {
+        f"{home.replace('.', '/')}.py": MUSUBI_TRAINER % "NetworkTrainer",
+        "a.py": f"from musubi_tuner.{home} import NetworkTrainer as Trainer{MUSUBI_SCRIPT % flag}",
+    }
+    code, output = launched_in_musubi(tmp_path, "a.py", files)
+    assert (code, "never ran" in output, printed in output) == (0, False, True)
+
+
+def test_and_those_of_its_script_with_a_trainer_of_its_own(tmp_path):
+    text = f"{MUSUBI_TRAINER % 'FineTuningTrainer'}Trainer = FineTuningTrainer{MUSUBI_SCRIPT % ''}"
+    code, output = launched_in_musubi(tmp_path, "hv_train.py", {"hv_train.py": text})
+    assert (code, "never ran" in output, "['flatten=True']" in output) == (0, False, True)
+
+
+def test_an_unknown_layout_of_musubi_tuner_is_refused_with_its_version(tmp_path):
+    code, output = launched_in_musubi(tmp_path, "a.py", {"a.py": "print('it ran')"})
+    assert (code, "it ran" in output) == (1, False)
+    assert "cannot find get_optimizer in musubi-tuner 0.42.1" in output
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "AutoScheduleFree"])
+def test_without_the_launcher_a_script_that_would_overwrite_our_step_is_refused(name):
+    # The optimizer finds these three in this frame.
+    args = argparse.Namespace(max_grad_norm=0, fused_backward_pass=True)
+    accelerator, patch_adafactor_fused = object(), None
+    with pytest.raises(ValueError, match="fused_back_pass=True.* or .*python -m kohya_hooks"):
+        getattr(kohya_hooks, name)(cases.parameters())
+    del args, accelerator, patch_adafactor_fused
 
 
 def test_a_missing_script_is_refused():

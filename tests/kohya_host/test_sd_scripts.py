@@ -265,7 +265,8 @@ def test_checkpoints_samples_and_logs(script, images, tmp_path):
     if inverts:  # the other tokens' embeddings stay as they were, in the average too
         assert torch.equal(sampled[:-1], seen["start"][:-1])
     (log,) = (tmp_path / "logs").glob("*/*")
-    assert len(EventAccumulator(str(log)).Reload().Scalars("lr/d*lr/group0")) == 6
+    name = "lr/d*lr" if inverts else "lr/d*lr/unet"
+    assert len(EventAccumulator(str(log)).Reload().Scalars(name)) == 6
 
 
 def test_scale_weight_norms_holds_in_the_file(images, tmp_path):

@@ -1,0 +1,55 @@
+"""Logs the rates that Kohya logs only for its own type names, under the names that it uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from stepfuse._optimizer.host import Controls
+
+from ._trainer import Trainer
+
+_PRODUCTS = {"d*lr": "lr", "d*eff_lr": "effective_lr"}
+
+
+class Trackers:
+    def __init__(self, controls: Controls, trainer: Trainer) -> None:
+        self._controls, self._trainer = controls, trainer
+        self._relative_rates: list[float] = []
+        self._has_joined = False
+
+    def stepped(self) -> None:
+        groups = self._controls.optimizer.param_groups
+        if groups[0].get("relative_step"):  # the scheduler is about to overwrite them
+            self._relative_rates = [group["lr"] for group in groups]
+        if not self._has_joined:  # the trackers are made after the optimizer
+            self._has_joined = True
+            for tracker in getattr(self._trainer.accelerator, "trackers", ()):
+                tracker.log = partial(self._log, tracker.log)
+
+    def _log(self, log: Callable[..., Any], values: dict[str, Any], *args: Any, **kw: Any) -> Any:
+        if names := [key for key in values if key.split("/")[0] == "lr" and "d*" not in key]:
+            values = {key: _plain(x) for key, x in values.items()} | self._rates(names)
+        return log(values, *args, **kw)
+
+    def _rates(self, names: list[str]) -> dict[str, float]:
+        """Kohya has logged ``lr/NAME`` for each group in turn, or ``lr`` for the first."""
+        groups = self._controls.optimizer.param_groups
+        if place := self._trainer.place_of(self._controls.optimizer):
+            names = [f"lr/optimizer{place}"]  # of several optimizers, Kohya names only the first
+        elif names != ["lr"] and len(names) != len(groups):
+            names = [f"lr/group{at}" for at in range(len(groups))]
+        rates = dict(zip(names, self._relative_rates, strict=False))
+        for name, group in zip(names, groups, strict=False):
+            for product, factor in _PRODUCTS.items():
+                if "d" in group and factor in group:
+                    rates[f"lr/{product}{name[2:]}"] = float(group["d"] * group[factor])
+        return rates
+
+
+def _plain(value: Any) -> Any:
+    """TensorBoard drops tensors."""
+    return float(value) if torch.is_tensor(value) and value.ndim == 0 else value

@@ -1,0 +1,63 @@
+"""The names that a user types, and those that a tracker shows."""
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import kohya_hooks
+from loop import settings, train
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("Auto", "AutoScheduleFree"),
+        ("adamw", "AdamW"),
+        ("PagedAdamW8bit", "AdamW8bit"),
+        ("ProdigyScheduleFree", "ProdigyPlusScheduleFree"),
+        ("DAdaptAdam", "Prodigy"),
+        ("SGDNesterov", "NAG"),
+    ],
+)
+def test_a_wrong_type_names_the_right_one(typed, meant):
+    with pytest.raises(AttributeError, match=f'Set optimizer_type = "kohya_hooks.{meant}"'):
+        getattr(kohya_hooks, typed)
+
+
+def test_a_type_that_is_like_none_gets_the_list():
+    with pytest.raises(AttributeError, match="no CAME. Its optimizers are .*Kron"):
+        _ = kohya_hooks.CAME
+
+
+def logged(folder, name, **changes):
+    args = settings(name, logging_dir=str(folder), **changes)
+    run = train(args, "sdxl_train.py", calls_eval=False)
+    events = EventAccumulator(str(folder / "run")).Reload()
+    tags = [tag for tag in events.Tags()["scalars"] if tag != "loss"]
+    return run, {tag: [event.value for event in events.Scalars(tag)] for tag in tags}
+
+
+@pytest.mark.parametrize(
+    "name", ["ProdigyPlusScheduleFree", "AutoScheduleFree", "Prodigy", "DAdaptAdan"]
+)
+def test_each_groups_rate_is_logged_under_kohyas_name_for_the_group(name, tmp_path):
+    run, curves = logged(tmp_path, name)
+    want = {}
+    for label, group in zip(("textencoder", "unet"), run.optimizer.param_groups, strict=True):
+        want[f"lr/{label}"] = group["lr"]
+        want[f"lr/d*lr/{label}"] = float(group["d"]) * group["lr"]
+        if name == "ProdigyPlusScheduleFree":
+            want[f"lr/d*eff_lr/{label}"] = float(group["d"] * group["effective_lr"])
+    assert {tag: curve[-1] for tag, curve in curves.items()} == pytest.approx(want)
+    assert {len(curve) for curve in curves.values()} == {10}
+
+
+def test_several_optimizers_do_not_share_a_curve(tmp_path):
+    run, curves = logged(tmp_path, "Prodigy", optimizer_per_group=True)
+    first, second = (x.param_groups[0]["d"] for x in (run.optimizer, *run.others))
+    assert curves["lr/d*lr/textencoder"][-1] == pytest.approx(float(first))
+    assert curves["lr/d*lr/optimizer1"][-1] == pytest.approx(2 * float(second))
+
+
+def test_adafactors_relative_rate_is_logged_as_it_warms_up(tmp_path):
+    _, curves = logged(tmp_path, "Adafactor", optimizer_args=["warmup_init=True"])
+    assert curves["lr/unet"] == pytest.approx([1e-6 * step for step in range(2, 12)])
