@@ -32,6 +32,7 @@ def has_several_ranks() -> bool:
 def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> None:
     """Check a new group's parameters, and have flat shards share one d."""
     run = algorithm.run
+    run.flattening.note(group["params"], needs_shapes=not supports_flat_params)
     name, sharded = run.name, [*filter(is_sharded, group["params"])]
     for param in sharded:
         shard_of(param)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from stepfuse._state.states import States
 
+from .flattening import Flattening
+
 Group: TypeAlias = dict[str, Any]
 
 
@@ -34,6 +36,7 @@ class Run:
         self.zero: Any = None
         #: Where each rank updates tensors of its own: sums a tensor over the ranks, in place.
         self.sum_over_ranks: Callable[[Tensor], object] | None = None
+        self.flattening = Flattening(name)
         #: What an algorithm has worked out for the open step, and need not work out again.
         self.this_step: dict[str, Any] = {}
 

@@ -168,6 +168,7 @@ class Stepper:
         params, sizes = run.params(), [len(group["params"]) for group in run.groups]
         if sizes == self._sizes and all(map(is_, params, self._params)):
             return
+        run.flattening.check([x["params"] for x in run.groups], run.settings["fused_back_pass"])
         old, self._slots, self._params, self._sizes = self._slots, {}, params, sizes
         places = [(g, p) for g, params in enumerate(run.params_of_all_ranks()) for p in params]
         own, self._rows = set(map(id, params)), len(places)

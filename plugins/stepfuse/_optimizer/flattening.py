@@ -1,0 +1,51 @@
+"""Notices when each group's tensors have been swapped for one flat vector, as DeepSpeed does.
+
+That happens after the constructor, and leaves no mark. DeepSpeed also steps one group at a time
+and loading replaces the groups, so a group's place and identity say nothing of what it held.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from stepfuse._errors import OptionError
+
+
+class Flattening:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._vectors: set[int] = set()  # that were given as such
+        self._had_shapes = self._needs_shapes = False
+
+    def note(self, params: Sequence[Tensor], needs_shapes: bool) -> None:
+        """Call with each group's parameters as they are given."""
+        self._vectors.update(id(param) for param in params if param.ndim == 1)
+        self._had_shapes |= not _is_flat(params)
+        self._needs_shapes = needs_shapes
+
+    def check(self, groups: Sequence[Sequence[Tensor]], is_fused: bool) -> None:
+        """Raise if the groups now hold flat vectors, and this optimizer cannot work on those."""
+        if not (self._had_shapes and any(groups) and all(map(_is_flat, groups))):
+            return
+        if any(id(param) in self._vectors for params in groups for param in params):
+            return
+        cause = (
+            f"{self._name}'s parameters were swapped for flat vectors after it was built, as "
+            "DeepSpeed's ZeRO does."
+        )
+        if self._needs_shapes:
+            raise OptionError(
+                f"{cause} It needs the model's own tensors, for their shapes and to show any "
+                "average. Use DDP, with ZeroRedundancyOptimizer to save memory, or keep DeepSpeed "
+                "and use AdamW, Lion, NAG, Prodigy or DAdaptAdan."
+            )
+        if is_fused:
+            raise OptionError(
+                f"{cause} Backward never reaches those vectors. Set fused_back_pass=False."
+            )
+
+
+def _is_flat(params: Sequence[Tensor]) -> bool:
+    return len(params) <= 1 and all(param.ndim == 1 for param in params)
