@@ -75,6 +75,11 @@ def have_scaler_announce_itself(optimizer: torch.optim.Optimizer, wanted: bool) 
     vars(optimizer)["_step_supports_amp_scaling"] = wanted
 
 
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """A scheduler wraps `step`, and that is the only sign of it which cannot be deleted."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
 def is_sharded(tensor: Any) -> bool:
     """Whether it is a DTensor. Importing that class takes a second."""
     return hasattr(tensor, "_local_tensor")
@@ -135,6 +140,14 @@ class Caller:
 def callers() -> Iterator[Caller]:
     """Wrappers and trainers tell an optimizer nothing of themselves, so it looks for them."""
     return (Caller(frame) for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
+def calling_object(module: str) -> Any:
+    """The object whose method, defined in ``module``, is nearest on the call stack, or None."""
+    if module not in sys.modules:
+        return None
+    found = (caller.read("self")[0] for caller in callers() if caller.module == module)
+    return next((each for each in found if each is not None), None)
 
 
 def constructing_zero() -> Any:

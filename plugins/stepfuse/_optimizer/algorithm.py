@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -53,6 +54,11 @@ class Algorithm:
 
     def start(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
+
+    def rate(self, group: Group) -> Any:
+        """The open step's rate, for a log: a number, or a new tensor."""
+        factors = (group[key] for part in self.parts for key in part.rate_factors)
+        return math.prod(factors, start=1.0) * group["lr"]
 
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> Hashable:
         """Whatever sets this tensor's coefficients apart in its group, such as its step count."""

@@ -3,7 +3,7 @@
 from stepfuse._devices import chunks
 from stepfuse._errors import OptionError
 from stepfuse._state.checkpoint import STEPPED
-from stepfuse._torch import Caller, callers, copy_each
+from stepfuse._torch import Caller, callers, calling_object, copy_each
 
 from .declaration import Declaration
 from .hosting import Controls, Host
@@ -24,6 +24,7 @@ __all__ = [
     "OptionError",
     "Scope",
     "callers",
+    "calling_object",
     "chunks",
     "copy_each",
     "nearest",

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeVar
 
+import torch
 from torch import Tensor
 
 from stepfuse._state.checkpoint import map_tensors
 
+from .algorithm import Algorithm
 from .declaration import Declaration
 from .health import Monitor
 from .modes import Modes
-from .run import Group, Run
+from .run import Group
 
 T = TypeVar("T")
 
@@ -20,8 +22,9 @@ T = TypeVar("T")
 class Controls:
     """What a host may ask of its optimizer, beyond the public methods."""
 
-    def __init__(self, run: Run, modes: Modes, monitor: Monitor) -> None:
-        self._run, self._modes, self._monitor = run, modes, monitor
+    def __init__(self, algorithm: Algorithm, modes: Modes, monitor: Monitor) -> None:
+        self._algorithm, self._run = algorithm, algorithm.run
+        self._modes, self._monitor = modes, monitor
 
     @property
     def optimizer(self) -> Any:
@@ -42,6 +45,10 @@ class Controls:
     def shows_training_weights(self) -> bool | None:
         """None after a switch that failed part-way."""
         return self._modes.shown
+
+    def rate(self, group: Group) -> float | Tensor:
+        """The rate that the open step applies to a group. Nothing is read from the device."""
+        return self._algorithm.rate(group)
 
     def state_bytes(self) -> int:
         tensors: list[Tensor] = []
@@ -68,6 +75,11 @@ class Controls:
         if self._modes.average is not None and before:
             self._monitor.expect_edits()
             self._modes.average.follow_overwrites(before)
+
+    def restart_average(self) -> None:
+        """The trainer has loaded other weights, in either mode. Training will go on from those."""
+        for param in self._run.params() if self.averages else ():
+            self.follow_overwrites({param: torch.full_like(param, torch.nan)})  # equals nothing
 
 
 class Host:

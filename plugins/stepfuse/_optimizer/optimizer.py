@@ -27,6 +27,7 @@ from .modes import Modes
 from .options import Scope
 from .run import Group, Run
 from .step import Stepper
+from .unattended import Unattended
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -38,7 +39,7 @@ class Optimizer(torch.optim.Optimizer):
     supports_flat_params: ClassVar[bool] = False
     supports_memory_efficient_fp16: ClassVar[bool] = False
     #: A host's own classes set this. A host that uses ours passes itself as ``host=``.
-    _host_class: ClassVar[type[Host]] = Host
+    _host_class: ClassVar[type[Host]] = Unattended
     _accumulating = False
     _ranks_allow_fusing = False
 
@@ -242,7 +243,9 @@ class Optimizer(torch.optim.Optimizer):
         self._loader = Loader(self.declaration, self._algorithm, asked)
         self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(self._run)
         _torch.have_scaler_announce_itself(self, settings["fused_back_pass"])
-        host.connect(Controls(self._run, self._modes, self._monitor))
+        #: For a callback, which meets the optimizer when it is built. Not public either.
+        self.controls = Controls(self._algorithm, self._modes, self._monitor)
+        host.connect(self.controls)
 
     def _start(self, group: Group) -> None:
         for param in group["params"]:

@@ -86,11 +86,18 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
             flags[name] = group[f"use_{name}"]
         return Coefficients(flags, numbers)
 
-    def _step_size(self, group: Group) -> Scalar:
-        groups, d = self.run.groups, scalar(group["d"])
+    def rate(self, group: Group) -> Any:
+        if not self._takes_mean_d(group):
+            return super().rate(group)
+        return group["lr"] * len(self.run.groups) / sum(1 / x["d"] for x in self.run.groups)
+
+    def _takes_mean_d(self, group: Group) -> bool:
+        groups = self.run.groups
         averaged = group["split_groups"] and group["split_groups_mean"] and len(groups) > 1
-        if averaged and groups[0]["k"] > 1:
-            d = self._mean_d()
+        return averaged and groups[0]["k"] > 1
+
+    def _step_size(self, group: Group) -> Scalar:
+        d = self._mean_d() if self._takes_mean_d(group) else scalar(group["d"])
         warm_up = _rectifier(group["betas"][1], group["k"]) if group["use_bias_correction"] else 1
         return d * plain(group["lr"] * warm_up)
 
