@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
-from stepfuse._language.trace import Holds, Trace
+from stepfuse._language.trace import Holds, Trace, working_dtype
 from stepfuse._language.values import Shape, Value, cut
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
@@ -31,6 +32,7 @@ from stepfuse._optimizer.run import Group
 from stepfuse._state import loading
 from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
+from stepfuse._torch import has_scheduler, is_sharded
 
 from .parts.cautious import cautious
 
@@ -38,6 +40,10 @@ _MIN_DIM = 16
 _IGNORED_RATE = (
     "Adafactor is using its relative step size, and ignores the rate that was set on it. "
     "To use a rate or a schedule, pass lr and relative_step=False."
+)
+_ZEROED_RATE = (
+    "AdafactorSchedule has replaced Adafactor's rate with 0, so nothing is learnt. It only reports "
+    "a relative step size: pass lr=None to Adafactor, or use another scheduler."
 )
 
 
@@ -85,18 +91,20 @@ class AdafactorAlgorithm(Algorithm):
         if group["relative_step"]:
             group["lr"] = _relative_rate(group, 1)
 
+    def rate(self, group: Group) -> Any:
+        return _relative_rate(group, group["k"]) if group["relative_step"] else super().rate(group)
+
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])
 
     def coefficients(self, group: Group, phase: int) -> Coefficients:
         relative, timm = group["relative_step"], group["behaviour"] == "timm"
         beta1 = group["betas"][0] if group["betas"] else group["beta1"]
-        eps = group["eps"]
-        eps, eps_scale = eps if isinstance(eps, Sequence) else (eps, group["eps_scale"])
+        eps, eps_scale = _floors(group)
         return Coefficients(
             {
                 "min_dim": group["min_dim_size_to_factor"] if timm else None,
-                "scaled": group["scale_parameter"] and (relative or not timm),
+                "scaled": _is_scaled(group),
                 "momentum": beta1 is not None,
                 "caution": group["caution"],
                 "decays": group["weight_decay"] != 0,
@@ -142,10 +150,26 @@ class AdafactorAlgorithm(Algorithm):
         for group in groups:
             if group["relative_step"]:
                 # lr only reports the relative step size, so a scheduler's work would be lost.
-                if group["lr"] != _relative_rate(group, group["k"]):
+                if group["lr"] != _relative_rate(group, group["k"]) and not self._is_reported():
                     self.run.warn("ignored rate", _IGNORED_RATE)
                 group["lr"] = _relative_rate(group, group["k"] + 1)
             group["k"] += 1
+
+    def _is_reported(self) -> bool:
+        """Whether the scheduler is AdafactorSchedule, which only writes our own rate back.
+
+        Any other that wraps the step leaves its ``initial_lr`` in the groups.
+        """
+        return has_scheduler(self.run.optimizer) and "initial_lr" not in self.run.groups[0]
+
+
+def _floors(group: Group) -> tuple[float, float]:
+    eps = group["eps"]
+    return (eps[0], eps[1]) if isinstance(eps, Sequence) else (eps, group["eps_scale"])
+
+
+def _is_scaled(group: Group) -> bool:
+    return group["scale_parameter"] and (group["relative_step"] or group["behaviour"] != "timm")
 
 
 def _relative_rate(group: Group, step: int) -> float:
@@ -236,3 +260,18 @@ class Adafactor(Optimizer):
         ),
         **common: Unpack[CommonOptions],
     ) -> None: ...
+
+    @torch.no_grad()
+    def _get_lr(self, group: Group, state: dict[str, Any]) -> float:
+        """The last rate of the tensor with this state, as Transformers' AdafactorSchedule asks."""
+        if not group["relative_step"]:
+            if not group["lr"]:
+                self._run.warn("zeroed rate", _ZEROED_RATE)
+            return float(group["lr"])  # unscaled, as the schedule makes it the next step's lr
+        rate = _relative_rate(group, max(1, state.get("step", 1)))
+        if not _is_scaled(group):
+            return rate
+        param = next(x for x in group["params"] if self.state.get(x) is state)
+        norm: Any = torch.linalg.vector_norm(param, dtype=working_dtype(param.dtype))
+        norm = norm.full_tensor() if is_sharded(norm) else norm
+        return rate * max(_floors(group)[1], float(norm) / max(1, param.numel()) ** 0.5)
