@@ -20,6 +20,8 @@ from ._sharding import Shards
 
 logger = logging.getLogger("fairseq.stepfuse")
 
+_ALL_DIGITS = 60
+
 
 class Fairseq(Host):
     logs_findings = True
@@ -73,9 +75,8 @@ class Adapter(FairseqOptimizer):
     def step(self, closure: Any = None, scale: float = 1.0, groups: Any = None) -> None:
         if self.self_tuning:
             group = self.param_groups[0]
-            d = float(group["d"])
-            metrics.log_scalar(f"d{self.label}", d, weight=0, priority=301)
-            metrics.log_scalar(f"d_lr{self.label}", d * group["lr"], weight=0, priority=302)
+            _log(f"d{self.label}", group["d"], priority=301)
+            _log(f"d_lr{self.label}", self.controls.rate(group), priority=302)
         if self.shards:
             self.shards.drop_foreign_gradients()
         super().step(closure, scale, groups)
@@ -153,6 +154,13 @@ class Adapter(FairseqOptimizer):
                     asked[name],
                     {name: _literal(asked[name])},
                 )
+
+
+def _log(name: str, value: float | Tensor, priority: int) -> None:
+    """A meter that rounds reads its tensor when it is printed, and not before."""
+    metrics.log_scalar(name, value, weight=0, priority=priority)
+    for meters in metrics.get_active_aggregators():
+        meters[name].round = _ALL_DIGITS  # also one that came from a checkpoint
 
 
 def _plain(value: Any) -> Any:
