@@ -1,7 +1,11 @@
 """PyTorch optimizers on one batched core, with updates inside backward.
 
-The names below are the whole public interface.
+The names below are the whole public interface, with the callbacks in `stepfuse.transformers` and
+`stepfuse.lightning`.
 """
+
+import importlib as _importlib
+from types import ModuleType as _ModuleType
 
 from ._algorithms.adafactor import Adafactor
 from ._algorithms.adamw import AdamW
@@ -28,3 +32,10 @@ __all__ = [
 __version__ = "0.1.0"
 
 _introduce([globals()[name] for name in __all__])
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """Each callback's module imports its library, so it waits until it is asked for."""
+    if name in ("lightning", "transformers"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

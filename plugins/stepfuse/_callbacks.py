@@ -1,0 +1,89 @@
+"""What the callbacks for Hugging Face's Trainer and for Lightning both do to their optimizers."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from stepfuse._optimizer.host import Optimizer
+
+logger = logging.getLogger("stepfuse")
+
+# A finished trainer keeps its optimizer, whose hooks would take the next run's gradients.
+_have_fused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def unwrapped(optimizer: Any) -> Optimizer | None:
+    """Ours, from within accelerate's, Lightning's, DeepSpeed's or torch's ZeRO wrapper."""
+    for name in ("optimizer", "optim"):
+        if (inner := getattr(optimizer, name, None)) is not None:
+            return unwrapped(inner)
+    return optimizer if isinstance(optimizer, Optimizer) else None
+
+
+def rates(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, float | Tensor]:
+    """What to log for a group. Call it before the step, which moves d on."""
+    found = {"d": group["d"]} if "d" in group else {}
+    return {"learning_rate": optimizer.controls.rate(group), **found}
+
+
+class Optimizers:
+    """Those of a trainer's optimizers that are ours."""
+
+    def __init__(self, given: Iterable[Any] = ()) -> None:
+        self._given = [*given]
+        self.ours = [x for x in map(unwrapped, self._given) if x is not None]
+
+    @property
+    def fused(self) -> list[Optimizer]:
+        return [optimizer for optimizer in self.ours if optimizer.controls.is_fused]
+
+    def begin_run(self) -> None:
+        if not self.ours:
+            logger.warning(
+                "StepfuseCallback has nothing to do, as this run's optimizer is not stepfuse's."
+            )
+        trained = {key for optimizer in self._given for key in _parameter_ids(optimizer)}
+        for earlier in set(_have_fused).difference(self.ours):
+            if not trained.isdisjoint(_parameter_ids(earlier)):
+                earlier.remove_hooks()
+        _have_fused.update(self.fused)
+
+    def train(self) -> None:
+        for optimizer in self.ours:
+            optimizer.train()
+
+    def eval(self) -> None:
+        for optimizer in self.ours:
+            optimizer.eval()
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for optimizer in self.fused:
+                stack.enter_context(optimizer.accumulating())
+            yield
+
+
+@contextmanager
+def wrapping(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For what a trainer has no event for. ``wrapper`` gets the one object's method first."""
+    own = vars(owner).get(method)
+    setattr(owner, method, partial(wrapper, getattr(owner, method)))
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, method)
+        else:
+            setattr(owner, method, own)
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    return {id(param) for group in optimizer.param_groups for param in group["params"]}

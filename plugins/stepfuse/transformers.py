@@ -1,0 +1,98 @@
+"""The callback for Hugging Face's Trainer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from stepfuse._callbacks import Optimizers, rates, wrapping
+from stepfuse._optimizer.host import calling_object
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    if error.name != "transformers":
+        raise
+    raise ModuleNotFoundError(
+        'stepfuse.transformers needs Transformers: pip install "transformers[torch]"',
+        name=error.name,
+    ) from None
+
+__all__ = ["StepfuseCallback"]
+
+
+class StepfuseCallback(TrainerCallback):
+    """Makes a Trainer evaluate and save the averaged weights, and log the rate that is applied.
+
+    The Trainer's clipping and accumulation also reach an optimizer with ``fused_back_pass=True``.
+
+    Example:
+        >>> trainer = Trainer(  # doctest: +SKIP
+        ...     model,
+        ...     args,
+        ...     train_dataset=data,
+        ...     optimizer_cls_and_kwargs=(stepfuse.Auto, {}),
+        ...     callbacks=[stepfuse.transformers.StepfuseCallback()],
+        ... )
+    """
+
+    def __init__(self) -> None:
+        self._trainer: Any = None
+        self._optimizers = Optimizers()
+        self._until_the_end = ExitStack()
+        self._last_step: dict[str, float | Tensor] = {}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._until_the_end.close()  # no event tells of a run that was interrupted
+        trainer = self._trainer = calling_object("transformers.trainer")
+        if trainer is None:
+            raise RuntimeError(
+                "StepfuseCallback must be run by transformers.Trainer.train(). In a loop of your "
+                "own, leave it out and call optimizer.eval() before validating or saving."
+            )
+        self._optimizers, self._last_step = Optimizers([trainer.optimizer]), {}
+        self._optimizers.begin_run()
+        # A run that is resumed at its end goes straight on to load the best model.
+        self._optimizers.eval()
+        # No event comes before a micro-batch, a save or an entry in the log's history.
+        wrappers = {"training_step": self._train, "save_model": self._save, "log": self._log}
+        for method, wrapper in wrappers.items():
+            self._until_the_end.enter_context(wrapping(trainer, method, wrapper))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._optimizers.train()  # a checkpoint that SIGTERM asks for is saved just before this
+        for optimizer in self._optimizers.ours:
+            self._last_step = rates(optimizer, optimizer.param_groups[0])
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # This is the last event before the best model is loaded. Loading it over the training
+        # weights would have the next eval() mix it with the optimizer's state.
+        self._optimizers.eval()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._optimizers.eval()
+        best = state.best_model_checkpoint
+        if args.load_best_model_at_end and best and not best.endswith(f"-{state.global_step}"):
+            for optimizer in self._optimizers.ours:
+                optimizer.controls.restart_average()
+        self._until_the_end.close()
+        self._trainer, self._optimizers = None, Optimizers()
+
+    def _train(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._optimizers.train()
+        will_step = self._trainer.accelerator.sync_gradients
+        with nullcontext() if will_step else self._optimizers.accumulating():
+            return training_step(*args, **kwargs)
+
+    def _save(self, save_model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # The state is saved next, and only in eval mode does it hold the training weights.
+        self._optimizers.eval()
+        return save_model(*args, **kwargs)
+
+    def _log(self, log: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
+        if "learning_rate" in logs:
+            logs.update({name: float(value) for name, value in self._last_step.items()})
+        return log(logs, *args, **kwargs)

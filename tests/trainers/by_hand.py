@@ -1,0 +1,66 @@
+"""A tiny model, and the plain loop that each trainer's results are compared with."""
+
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+import cases
+
+#: In torch, as native kernels would be compiled for each.
+OPTIMIZERS = {name: partial(make, backend="torch") for name, make in cases.PLAIN.items()}
+AVERAGED = OPTIMIZERS["prodigy"]
+#: The labels are far away, so the gradients agree and d grows within a few steps.
+ROWS = [{"x": cases.noise((6,), at), "labels": 9 + cases.noise((2,), at, 1)} for at in range(10)]
+
+
+class Net(torch.nn.Module):
+    """It notes each batch that it trains on, and the weights that it is evaluated with."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(6, 5), torch.nn.Linear(5, 2)
+        for at, param in enumerate(self.parameters()):
+            param.data = cases.noise(param.shape, seed, at, 2)
+        self.batches, self.evaluated = [], []
+
+    def forward(self, x, labels):
+        if self.training:
+            self.batches.append({"x": x, "labels": labels})
+        else:
+            self.evaluated.append(weights(self))
+        logits = self.second(self.first(x).tanh())
+        return {"loss": (logits - labels).square().mean(), "logits": logits}
+
+
+def weights(model):
+    return {name: param.detach().clone() for name, param in model.named_parameters()}
+
+
+class Step(NamedTuple):
+    average: dict
+    rate: float
+    grad_norm: float
+
+
+def replay(make, batches, sizes=None, divisor=None, clip=None, net=None):
+    """Each step of a plain loop. ``sizes`` gives each step's number of batches."""
+    net, batches = net or Net(), [*batches]
+    optimizer, steps = make(net.parameters()), [None]  # so that they count from 1
+    for size in sizes or [1] * len(batches):
+        for at in range(size):
+            with optimizer.accumulating(at < size - 1):
+                (net(**batches.pop(0))["loss"] / (divisor or size)).backward()
+        grads = [x.grad.flatten() for x in net.parameters() if x.grad is not None]
+        norm = float(torch.cat(grads).norm()) if grads else None
+        if clip:
+            torch.nn.utils.clip_grad_norm_(net.parameters(), clip)
+        group = optimizer.param_groups[0]
+        rate = float(group["lr"] * group.get("d", 1))
+        optimizer.step()
+        optimizer.zero_grad()
+        optimizer.eval()
+        steps.append(Step(weights(net), rate, norm))
+        optimizer.train()
+    assert not batches
+    return steps

@@ -1,0 +1,279 @@
+"""Lightning's real Trainer, against a plain loop on the same batches."""
+
+import logging
+import os
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import stepfuse
+from by_hand import AVERAGED, OPTIMIZERS, ROWS, Net, replay, weights
+from cases import assert_same
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning"),
+    pytest.mark.filterwarnings("error:.*without its callback"),
+]
+ARGUMENTS = {
+    "accelerator": "cpu",
+    "logger": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "log_every_n_steps": 1,
+    "max_steps": 7,
+}
+FUSED = {"fused_back_pass": True, "bucket_size": 1}
+TRAINING, VALIDATION = DataLoader(ROWS, 2), DataLoader(ROWS, len(ROWS))
+each_package = pytest.mark.parametrize(
+    "pl", ["lightning.pytorch", "pytorch_lightning"], indirect=True
+)
+
+
+@pytest.fixture
+def pl(request, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    package = pytest.importorskip(getattr(request, "param", "lightning.pytorch"))
+    logging.getLogger(package.__name__).setLevel(logging.WARNING)
+    return package
+
+
+@pytest.fixture
+def module(pl):
+    class Module(pl.LightningModule):
+        def __init__(self, make=AVERAGED, seed=0):
+            super().__init__()
+            self.net, self.make, self.scores = Net(seed), make, iter([2, 1, 3, 4, 5, 6, 7])
+
+        def configure_optimizers(self):
+            return self.make(self.parameters())
+
+        def training_step(self, batch):
+            return self.net(**batch)["loss"]
+
+        def predict_step(self, batch):
+            self.net(**batch)
+
+        def validation_step(self, batch):
+            self.net(**batch)
+            self.log("score", float(next(self.scores)), batch_size=1)
+
+        test_step = predict_step
+
+    return Module
+
+
+@pytest.fixture
+def build(pl, tmp_path):
+    def build(*callbacks, ours=True, **arguments):
+        return pl.Trainer(
+            callbacks=[*callbacks, *[stepfuse.lightning.StepfuseCallback()] * ours],
+            default_root_dir=tmp_path,
+            enable_checkpointing=any(isinstance(x, pl.callbacks.Checkpoint) for x in callbacks),
+            **ARGUMENTS | arguments,
+        )
+
+    return build
+
+
+@pytest.fixture
+def saver(pl, tmp_path):
+    return partial(pl.callbacks.ModelCheckpoint, tmp_path, "{step}", auto_insert_metric_name=False)
+
+
+@pytest.fixture
+def board(pl):
+    class Board(pl.loggers.Logger):
+        name = version = "board"
+
+        def __init__(self):
+            super().__init__()
+            self.values = {}
+
+        def log_hyperparams(self, params):
+            pass
+
+        def log_metrics(self, metrics, step):
+            for key, value in metrics.items():
+                self.values.setdefault(key, []).append(value)
+
+    return Board()
+
+
+def saved(path):
+    return {key.removeprefix("net."): x for key, x in torch.load(path)["state_dict"].items()}
+
+
+@pytest.mark.parametrize(
+    ("pl", "name"),
+    [*(("lightning.pytorch", name) for name in OPTIMIZERS), ("pytorch_lightning", "auto")],
+    indirect=["pl"],
+)
+def test_validation_checkpoints_and_the_final_save_hold_the_average(
+    name, module, build, saver, board, tmp_path
+):
+    model, checkpoints = module(OPTIMIZERS[name]), saver(every_n_train_steps=3, save_top_k=-1)
+    trainer = build(checkpoints, logger=board, val_check_interval=2, check_val_every_n_epoch=None)
+    trainer.fit(model, TRAINING, VALIDATION)
+    trainer.save_checkpoint(tmp_path / "7.ckpt")
+    steps = replay(OPTIMIZERS[name], model.net.batches)
+    assert_same(model.net.evaluated, [steps[at].average for at in (2, 4, 6)])
+    for step in (3, 6, 7):
+        assert_same(saved(tmp_path / f"{step}.ckpt"), steps[step].average)
+    assert_same(weights(model.net), steps[7].average)
+    assert board.values["stepfuse/learning_rate"] == pytest.approx([x.rate for x in steps[1:]])
+
+
+def test_weights_alone_without_any_validation(module, build, saver, tmp_path):
+    model = module()
+    build(saver(every_n_train_steps=4, save_weights_only=True)).fit(model, TRAINING)
+    assert_same(saved(tmp_path / "4.ckpt"), replay(AVERAGED, model.net.batches)[4].average)
+
+
+def test_the_best_model_after_early_stopping(pl, module, build, saver):
+    model, stopper = module(), pl.callbacks.EarlyStopping("score", patience=1)
+    trainer = build(saver(monitor="score"), stopper, max_steps=50)
+    trainer.fit(model, TRAINING, VALIDATION)
+    steps = replay(AVERAGED, model.net.batches)
+    assert_same(weights(model.net), steps[15].average)
+    for run in (trainer.validate, trainer.test, trainer.predict):
+        trainer.optimizers[0].train()  # as a model's own hooks may leave it
+        run(model, VALIDATION, ckpt_path="best")
+        assert_same(model.net.evaluated[-1], steps[10].average)
+        assert_same(weights(model.net), steps[10].average)
+
+
+def test_validating_and_predicting_without_a_fit(module, build):
+    model = module()
+    build().validate(model, VALIDATION, verbose=False)
+    build().predict(model, VALIDATION)
+    assert_same(model.net.evaluated, [weights(Net())] * 2)
+
+
+@pytest.mark.parametrize(("name", "options"), [("prodigy", {}), ("auto", FUSED), ("adamw", {})])
+@pytest.mark.parametrize("step", [3, 5], ids=["mid-epoch", "between epochs"])
+def test_resuming_is_exact(name, options, step, module, build, saver, tmp_path):
+    make = partial(OPTIMIZERS[name], **options)
+    first, second = module(make), module(make, seed=1)
+    build(saver(every_n_train_steps=step), max_steps=step).fit(first, TRAINING)
+    trainer = build(num_sanity_val_steps=1)
+    trainer.fit(second, TRAINING, VALIDATION, ckpt_path=tmp_path / f"{step}.ckpt")
+    # Lightning starts the data again, unless its loader has a state.
+    steps = replay(make, first.net.batches + second.net.batches)
+    assert_same(weights(second.net), steps[7].average)
+
+
+def test_a_failed_fit_saves_and_leaves_the_average(pl, module, build, tmp_path):
+    def fail(trainer, *_):
+        if trainer.global_step == 3:
+            raise ZeroDivisionError
+
+    model, failure = module(), pl.callbacks.LambdaCallback(on_train_batch_end=fail)
+    trainer = build(failure, pl.callbacks.OnExceptionCheckpoint(tmp_path, "failed"))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, TRAINING)
+    average = replay(AVERAGED, model.net.batches)[3].average
+    assert_same(saved(tmp_path / "failed.ckpt"), average)
+    assert_same(weights(model.net), average)
+    assert "save_checkpoint" not in vars(trainer)
+
+
+@pytest.mark.parametrize("same_trainer", [True, False])
+def test_a_second_fit_starts_a_new_optimizer_from_the_average(same_trainer, module, build):
+    model, first = module(partial(AVERAGED, **FUSED)), build(max_steps=3)
+    first.fit(model, TRAINING)
+    first.fit_loop.epoch_loop.max_steps = 6
+    (first if same_trainer else build(max_steps=3)).fit(model, TRAINING)
+    net = Net()
+    net.load_state_dict(replay(AVERAGED, model.net.batches[:3])[3].average)
+    assert_same(weights(model.net), replay(AVERAGED, model.net.batches[3:], net=net)[3].average)
+
+
+@pytest.mark.parametrize("options", [{}, FUSED], ids=["ordinary", "fused"])
+def test_accumulation_with_validation_inside_and_a_short_last_step(options, module, build):
+    model = module(partial(AVERAGED, **options))
+    trainer = build(accumulate_grad_batches=2, max_steps=4, val_check_interval=3)
+    trainer.fit(model, TRAINING, VALIDATION)
+    steps = replay(AVERAGED, model.net.batches, [2, 2, 1, 2], divisor=2)
+    assert_same(weights(model.net), steps[4].average)
+
+
+def test_several_optimizers(module, build, saver, board, tmp_path):
+    makers = [partial(torch.optim.SGD, lr=0.1), AVERAGED, partial(OPTIMIZERS["auto"], **FUSED)]
+
+    class Three(module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = torch.nn.ModuleList(map(Net, [0] * 3)), False
+
+        def configure_optimizers(self):
+            return [make(net.parameters()) for make, net in zip(makers, self.net, strict=True)]
+
+        def training_step(self, batch):
+            for optimizer, net in zip(self.optimizers(), self.net, strict=True):
+                self.manual_backward(net(**batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+
+    model = Three()
+    build(saver(every_n_train_steps=9), max_steps=12, logger=board).fit(model, TRAINING)
+    for at in (1, 2):
+        steps = replay(makers[at], model.net[at].batches)
+        assert_same(weights(model.net[at]), steps[4].average)
+        assert_same(saved(tmp_path / "9.ckpt")[f"{at}.first.bias"], steps[3].average["first.bias"])
+        got = board.values[f"stepfuse/learning_rate/optimizer{at}"]
+        assert got == pytest.approx([x.rate for x in steps[1:]])
+
+
+@pytest.mark.parametrize("mean", [False, True])
+def test_each_groups_rate_is_logged(mean, module, build, board):
+    def make(params):
+        first, *others = params
+        groups = [{"params": [first], "lr": 0.5}, {"params": others}]
+        return AVERAGED(groups, split_groups_mean=mean)
+
+    build(logger=board).fit(module(make), TRAINING)
+    d = [board.values[f"stepfuse/d/group{at}"][-1] for at in (0, 1)]
+    assert d[0] != pytest.approx(d[1])
+    d = [2 / (1 / d[0] + 1 / d[1])] * 2 if mean else d
+    got = [board.values[f"stepfuse/learning_rate/group{at}"][-1] for at in (0, 1)]
+    assert got == pytest.approx([d[0] / 2, d[1]])
+
+
+@each_package
+@pytest.mark.parametrize(
+    ("make", "arguments", "told"),
+    [
+        (AVERAGED, {}, "will hold the training weights"),
+        (partial(OPTIMIZERS["adamw"], **FUSED), {"gradient_clip_val": 1.0}, "clipping"),
+        (partial(OPTIMIZERS["lion"], **FUSED), {"accumulate_grad_batches": 2}, "accumulation"),
+    ],
+)
+def test_without_the_callback_a_run_is_told_before_it_trains(make, arguments, told, module, build):
+    model = module(make)
+    with pytest.raises(UserWarning, match=f"{told}.*stepfuse.lightning.StepfuseCallback"):
+        build(ours=False, **arguments).fit(model, TRAINING)
+    assert not model.net.batches
+
+
+def test_an_optimizer_that_was_built_beforehand_is_told_at_its_first_step(module, build):
+    model = module(lambda _: optimizer)
+    optimizer = AVERAGED(model.parameters())
+    with pytest.raises(UserWarning, match="will hold the training weights"):
+        build(ours=False).fit(model, TRAINING)
+    assert len(model.net.batches) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments"),
+    [
+        (partial(AVERAGED, use_schedulefree=False), {"gradient_clip_val": 1.0}),
+        (partial(OPTIMIZERS["adamw"], **FUSED), {}),
+    ],
+)
+def test_a_run_that_needs_no_callback_is_not_told(make, arguments, module, build):
+    trainer = build(ours=False, max_steps=2, **arguments)
+    trainer.fit(module(make), TRAINING)
+    assert trainer.global_step == 2
