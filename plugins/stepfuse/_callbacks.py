@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepfuse._optimizer.host import Optimizer
+from stepfuse._optimizer.host import Optimizer, keeping_version
 
 logger = logging.getLogger("stepfuse")
 
@@ -49,9 +49,9 @@ class Optimizers:
             logger.warning(
                 "StepfuseCallback has nothing to do, as this run's optimizer is not stepfuse's."
             )
-        trained = {key for optimizer in self._given for key in _parameter_ids(optimizer)}
+        trained = {param for optimizer in self._given for param in _parameters(optimizer)}
         for earlier in set(_have_fused).difference(self.ours):
-            if not trained.isdisjoint(_parameter_ids(earlier)):
+            if not trained.isdisjoint(_parameters(earlier)):
                 earlier.remove_hooks()
         _have_fused.update(self.fused)
 
@@ -62,6 +62,18 @@ class Optimizers:
     def eval(self) -> None:
         for optimizer in self.ours:
             optimizer.eval()
+
+    @contextmanager
+    def showing_the_average(self) -> Iterator[None]:
+        """All is as it was afterwards, so this may come between a forward pass and its backward."""
+        with ExitStack() as stack:
+            for optimizer in self.ours:
+                if optimizer.controls.averages and optimizer.controls.shows_training_weights:
+                    for param in _parameters(optimizer):
+                        stack.enter_context(keeping_version(param))
+                    stack.callback(optimizer.train)
+                optimizer.eval()
+            yield
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -85,5 +97,5 @@ def wrapping(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[N
             setattr(owner, method, own)
 
 
-def _parameter_ids(optimizer: Any) -> set[int]:
-    return {id(param) for group in optimizer.param_groups for param in group["params"]}
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]

@@ -10,6 +10,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from types import FrameType
 from typing import Any, TypeVar, cast
@@ -78,6 +79,11 @@ def have_scaler_announce_itself(optimizer: torch.optim.Optimizer, wanted: bool) 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
     """A scheduler wraps `step`, and that is the only sign of it which cannot be deleted."""
     return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
+    """For edits that are undone bit for bit, which autograd would refuse in an open graph."""
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def is_sharded(tensor: Any) -> bool:

@@ -55,12 +55,8 @@ class StepfuseCallback(_Callback):
 
         # Lightning's own event comes once the weights have been taken, or not at all.
         def save(save_checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            were_training = [x for x in optimizers.ours if x.controls.shows_training_weights]
-            optimizers.eval()
-            try:
+            with optimizers.showing_the_average():
                 return save_checkpoint(*args, **kwargs)
-            finally:
-                Optimizers(were_training).train()
 
         self._until_the_end.enter_context(wrapping(trainer, "save_checkpoint", save))
 

@@ -132,6 +132,17 @@ def test_weights_alone_without_any_validation(module, build, saver, tmp_path):
     assert_same(saved(tmp_path / "4.ckpt"), replay(AVERAGED, model.net.batches)[4].average)
 
 
+def test_a_save_between_forward_and_backward(pl, module, build, tmp_path):
+    def save(trainer, *_):
+        trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+
+    model = module()
+    build(pl.callbacks.LambdaCallback(on_before_backward=save), max_steps=4).fit(model, TRAINING)
+    steps = replay(AVERAGED, model.net.batches)
+    assert_same(saved(tmp_path / "3.ckpt"), steps[3].average)
+    assert_same(weights(model.net), steps[4].average)
+
+
 def test_the_best_model_after_early_stopping(pl, module, build, saver):
     model, stopper = module(), pl.callbacks.EarlyStopping("score", patience=1)
     trainer = build(saver(monitor="score"), stopper, max_steps=50)

@@ -3,7 +3,7 @@
 from stepfuse._devices import chunks
 from stepfuse._errors import OptionError
 from stepfuse._state.checkpoint import STEPPED
-from stepfuse._torch import Caller, callers, calling_object, copy_each
+from stepfuse._torch import Caller, callers, calling_object, copy_each, keeping_version
 
 from .declaration import Declaration
 from .hosting import Controls, Host
@@ -27,5 +27,6 @@ __all__ = [
     "calling_object",
     "chunks",
     "copy_each",
+    "keeping_version",
     "nearest",
 ]
