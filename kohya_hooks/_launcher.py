@@ -8,8 +8,6 @@ from __future__ import annotations
 import importlib.util
 import runpy
 import sys
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +36,6 @@ def main() -> None:
     folder = script.resolve().parent
     sys.argv = sys.argv[1:]
     sys.path.insert(0, str(folder))
-    run: Callable[[], object] = partial(runpy.run_path, str(script), run_name="__main__")
     if script.is_file() and (folder / "library").is_dir():
         owners = _sd_scripts_modules(folder)
     elif not script.is_file() or not importlib.util.find_spec("musubi_tuner"):
@@ -46,13 +43,9 @@ def main() -> None:
             f"{script} is not a script in an sd-scripts folder, nor one of an installed "
             f"musubi-tuner.\n{_USAGE}"
         )
-    elif script.name == "hv_train.py":
-        # It has a trainer class of its own, which running the file would define anew.
-        module = importlib.import_module("musubi_tuner.hv_train")
-        owners, run = [getattr(module, "FineTuningTrainer", None)], module.main
     else:
         owners = [_musubi_trainer()]
-    _run_patched(run, [owner for owner in owners if hasattr(owner, "get_optimizer")], folder)
+    _run_patched(script, [owner for owner in owners if hasattr(owner, "get_optimizer")])
 
 
 def _sd_scripts_modules(folder: Path) -> list[Any]:
@@ -68,7 +61,8 @@ def _musubi_trainer() -> Any:
     return None
 
 
-def _run_patched(run: Callable[[], object], owners: list[Any], folder: Path) -> None:
+def _run_patched(script: Path, owners: list[Any]) -> None:
+    folder = script.resolve().parent
     if not owners:
         sys.exit(
             f"The launcher cannot find get_optimizer in {version_in(folder)}. Run the script "
@@ -80,7 +74,7 @@ def _run_patched(run: Callable[[], object], owners: list[Any], folder: Path) -> 
     # Without this, a run that went round the patch would say so only when it ended.
     register_optimizer_step_pre_hook(lambda *_: patch.report_if_unused())
     try:
-        run()
+        runpy.run_path(str(script), run_name="__main__")
     except Exception:
         patch.report_if_unused()
         raise

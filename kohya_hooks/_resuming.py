@@ -1,4 +1,4 @@
-"""Makes good what Kohya's ``--resume`` leaves undone: late optimizers, and a changed rate."""
+"""Makes good what Kohya's ``--resume`` leaves undone, such as a changed rate."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import math
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Resuming:
         if self._trainer.args is not None:
             self._controls.optimizer.register_load_state_dict_pre_hook(self._note_own_rates)
         if hasattr(self._trainer.accelerator, "register_load_state_pre_hook"):
-            self._trainer.accelerator.register_load_state_pre_hook(self._note_folder)
+            self._trainer.accelerator.register_load_state_pre_hook(self._before_loading)
 
     def loaded(self) -> None:
         optimizer = self._controls.optimizer
@@ -82,8 +83,11 @@ class Resuming:
         scheduler = self._trainer.scheduler_of(optimizer)
         self._own_schedule = scheduler and copy.deepcopy(scheduler.state_dict())
 
-    def _note_folder(self, _: Any, folder: str) -> None:
-        """With several optimizers, Kohya loads when only the first is registered."""
+    def _before_loading(self, models: list[Any], folder: str) -> None:
+        for model in models:
+            if type(model).__name__ == "SdxlControlNet":
+                model.load_state_dict = partial(_load_in_place, model)
+        # With several optimizers, Kohya loads when only the first is registered.
         if self._trainer.place_of(self._controls.optimizer) is None:
             self._missed_folder = Path(folder)
         else:
@@ -120,6 +124,12 @@ class Resuming:
                 warnings.simplefilter("ignore")  # that the optimizer has not stepped
                 for _ in range(reached - scheduler.last_epoch):
                     scheduler.step()
+
+
+def _load_in_place(model: Any, state_dict: dict[str, Any], **_: Any) -> tuple[list[str], list[str]]:
+    """Its own method replaces the optimizer's tensors, and returns nothing for safetensors."""
+    type(model).load_state_dict(model, state_dict, strict=True, assign=False)
+    return [], []
 
 
 def _unscheduled(group: dict[str, Any]) -> float:

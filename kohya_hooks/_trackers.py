@@ -40,8 +40,9 @@ class Trackers:
         groups = self._controls.optimizer.param_groups
         if place := self._trainer.place_of(self._controls.optimizer):
             names = [f"lr/optimizer{place}"]  # of several optimizers, Kohya names only the first
-        elif names != ["lr"] and len(names) != len(groups):
-            names = [f"lr/group{at}" for at in range(len(groups))]
+        elif names != ["lr"] and len(names) != len(groups):  # SD3's LoRA gives two one name
+            (labels,) = self._trainer.variables("lr_descriptions")
+            names = [f"lr/{x}" for x in labels or (f"group{at}" for at in range(len(groups)))]
         rates = dict(zip(names, self._relative_rates, strict=False))
         for name, group in zip(names, groups, strict=False):
             for product, factor in _PRODUCTS.items():

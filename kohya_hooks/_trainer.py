@@ -16,7 +16,6 @@ _RECOGNISED = {
     "fine_tune.py",
     "flux_train.py",
     "flux_train_control_net.py",
-    "hv_train.py",
     "lumina_train.py",
     "sd3_train.py",
     "sdxl_train.py",

@@ -9,8 +9,8 @@ import interpreter
 
 interpreter.select()
 
-# Other people's files, which a clone does not have: sd-scripts, and published settings.
-_EXCUSES = ("SD_SCRIPTS", "STEPFUSE_SETTINGS")
+# Other people's files, which a clone does not have: the trainers, and published settings.
+_EXCUSES = ("SD_SCRIPTS", "MUSUBI_TUNER", "STEPFUSE_SETTINGS")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _context = multiprocessing.get_context("forkserver")
 # Any that are not installed are passed over.
 _context.set_forkserver_preload(
-    ["torch._dynamo", "stepfuse", "fairseq_optim", "accelerate", "tiny_models"]
+    ["torch._dynamo", "stepfuse", "fairseq_optim", "accelerate", "tiny_models", "tiny_musubi"]
 )
 
 

@@ -74,7 +74,7 @@ def test_a_layout_without_get_optimizer_is_refused_before_the_script_runs(tmp_pa
 
 
 MUSUBI_TRAINER = """
-class %s:
+class NetworkTrainer:
     def get_optimizer(self, args, params):
         print(getattr(args, "fused_backward_pass", "no flag"), args.optimizer_args)
 """
@@ -114,17 +114,11 @@ def launched_in_musubi(root, script, files):
 )
 def test_the_launcher_mends_musubi_tuners_settings(home, flag, printed, tmp_path):
     files = {
-        f"{home.replace('.', '/')}.py": MUSUBI_TRAINER % "NetworkTrainer",
+        f"{home.replace('.', '/')}.py": MUSUBI_TRAINER,
         "a.py": f"from musubi_tuner.{home} import NetworkTrainer as Trainer{MUSUBI_SCRIPT % flag}",
     }
     code, output = launched_in_musubi(tmp_path, "a.py", files)
     assert (code, "never ran" in output, printed in output) == (0, False, True)
-
-
-def test_and_those_of_its_script_with_a_trainer_of_its_own(tmp_path):
-    text = f"{MUSUBI_TRAINER % 'FineTuningTrainer'}Trainer = FineTuningTrainer{MUSUBI_SCRIPT % ''}"
-    code, output = launched_in_musubi(tmp_path, "hv_train.py", {"hv_train.py": text})
-    assert (code, "never ran" in output, "['flatten=True']" in output) == (0, False, True)
 
 
 def test_an_unknown_layout_of_musubi_tuner_is_refused_with_its_version(tmp_path):

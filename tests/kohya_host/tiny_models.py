@@ -27,9 +27,10 @@ from transformers.models.clip.tokenization_clip import bytes_to_unicode  # noqa:
 
 _LETTERS = list(bytes_to_unicode().values())
 _VOCABULARY = [*_LETTERS, *(f"{x}</w>" for x in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
+FLUX_SIZES = flux_models.FluxParams(64, 32, 32, 32, 2.0, 2, 1, 1, [4, 6, 6], 10000, True, True)
 
 
-def _tokenizer(*_, **__):
+def tokenizer(*_, **__):
     with tempfile.TemporaryDirectory() as folder:
         words, merges = Path(folder, "words"), Path(folder, "merges")
         words.write_text(json.dumps({word: at for at, word in enumerate(_VOCABULARY)}))
@@ -37,7 +38,7 @@ def _tokenizer(*_, **__):
         return transformers.CLIPTokenizer(str(words), str(merges), model_max_length=77)
 
 
-def _clip(cls, width, layers):
+def clip(cls, width, layers):
     config = transformers.CLIPTextConfig(
         vocab_size=len(_VOCABULARY),
         hidden_size=width,
@@ -64,7 +65,7 @@ def _sd15(*_, **__):
     original_unet.BLOCK_OUT_CHANNELS = (32, 32, 64, 64)
     original_unet.TIMESTEP_INPUT_DIM, original_unet.TIME_EMBED_DIM = 32, 128
     unet = original_unet.UNet2DConditionModel(8, 2, 32, False, False)
-    return _clip(transformers.CLIPTextModel, 32, 2), _vae(), unet, False
+    return clip(transformers.CLIPTextModel, 32, 2), _vae(), unet, False
 
 
 def _sdxl(*_, **__):
@@ -78,24 +79,23 @@ def _sdxl(*_, **__):
     module.Transformer2DModel.__init__ = shallow
     # Kohya reads the first encoder's twelfth layer.
     encoders = (
-        _clip(transformers.CLIPTextModel, 32, 12),
-        _clip(transformers.CLIPTextModelWithProjection, 32, 2),
+        clip(transformers.CLIPTextModel, 32, 12),
+        clip(transformers.CLIPTextModelWithProjection, 32, 2),
     )
     return False, *encoders, _vae(), module.SdxlUNet2DConditionModel(), torch.tensor(1.0), (0, 0)
 
 
 def _flux(*_, **__):
     torch.manual_seed(0)
-    sizes = flux_models.FluxParams(64, 32, 32, 32, 2.0, 2, 1, 1, [4, 6, 6], 10000, True, True)
-    return False, flux_models.Flux(sizes)
+    return False, flux_models.Flux(FLUX_SIZES)
 
 
-def _t5(*_, **__):
-    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+def t5(*_, width=32, **__):
+    sizes = {"d_model": width, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     return transformers.T5EncoderModel(transformers.T5Config(len(_VOCABULARY), **sizes))
 
 
-def _flux_autoencoder(*_, **__):
+def flux_autoencoder(*_, **__):
     sizes = flux_models.AutoEncoderParams(64, 3, 32, 3, [1, 1, 1, 1], 1, 16, 0.36, 0.11)
     return flux_models.AutoEncoder(sizes)
 
@@ -118,11 +118,11 @@ def home_of(name):
 
 def install():
     Accelerator.prepare_model = _ddp_unless_frozen(Accelerator.prepare_model)
-    strategy_base.TokenizeStrategy._load_tokenizer = _tokenizer
+    strategy_base.TokenizeStrategy._load_tokenizer = tokenizer
     home_of("_load_target_model")._load_target_model = _sd15
     sdxl_train_util._load_target_model = _sdxl
     flux_utils.analyze_checkpoint_state = lambda _: (False, False, (1, 1), [])
     flux_utils.load_flow_model = _flux
-    flux_utils.load_clip_l = lambda *_, **__: _clip(transformers.CLIPTextModel, 32, 2)
-    flux_utils.load_t5xxl = _t5
-    flux_utils.load_ae = _flux_autoencoder
+    flux_utils.load_clip_l = lambda *_, **__: clip(transformers.CLIPTextModel, 32, 2)
+    flux_utils.load_t5xxl = t5
+    flux_utils.load_ae = flux_autoencoder

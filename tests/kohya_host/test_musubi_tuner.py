@@ -1,0 +1,103 @@
+"""An unedited musubi-tuner on tiny models. Run in its environment, with MUSUBI_TUNER set."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import journey
+from cases import assert_same
+from loop import SETTINGS
+
+if "MUSUBI_TUNER" not in os.environ:
+    pytest.skip("MUSUBI_TUNER does not name a checkout of musubi-tuner", allow_module_level=True)
+
+from tiny_musubi import dataset, install  # noqa: E402
+
+ROOT = Path(os.environ["MUSUBI_TUNER"])
+LORA = "--network_dim 4 --network_module networks."
+TRAINERS = {
+    "zimage_train_network": f"{LORA}lora_zimage",
+    "qwen_image_train_network": f"{LORA}lora_qwen_image --mixed_precision bf16",
+    "hv_train_network": f"{LORA}lora --dit_dtype float32",
+    "zimage_train": "",
+    "qwen_image_train": "",
+    "hidream_o1_train": "",
+}
+
+
+def prepared(name, root):
+    """The script, and the flags that give it a model and data."""
+    flags = f"--dit tiny --sdpa --dataset_config {dataset(name, root)} {TRAINERS[name]}"
+    return ROOT / f"{name}.py", flags
+
+
+def runner(name, root):
+    script, common = prepared(name, root)
+
+    def run(folder, flags, **how):
+        return journey.run(install, script, root / folder, f"{common} {flags}", **how)
+
+    return run
+
+
+def chosen(name):
+    rate, options = SETTINGS[name]
+    return (
+        f"--optimizer_type kohya_hooks.{name} --learning_rate {rate / 10} --max_grad_norm 0 "
+        f"--optimizer_args {' '.join(options)}"
+    )
+
+
+def saved(folder):
+    return load_file(folder / "out.safetensors")
+
+
+@pytest.mark.parametrize("name", TRAINERS)
+def test_it_trains_saves_samples_logs_fuses_and_resumes(name, tmp_path):
+    script, flags = prepared(name, tmp_path)
+    is_lora = "network" in name
+    flags += " --save_precision float" * is_lora
+    journey.travel(install, script, tmp_path, flags, curve="lr/d*lr/unet", flag=not is_lora)
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_each_optimizer_fuses_under_the_launcher(name, tmp_path):
+    run = runner("zimage_train", tmp_path)
+    flags = (
+        "--full_bf16 --mixed_precision bf16 --gradient_checkpointing --lr_scheduler cosine "
+        f"--gradient_accumulation_steps 2 --logging_dir {tmp_path}/logs --max_train_steps 3 "
+    )
+    run("plain", flags + chosen(name))
+    run("flag", f"--fused_backward_pass {flags}{chosen(name)}", launcher=True)
+    seen = journey.seen_in(tmp_path / "flag")
+    assert max(seen["held"]) == 0
+    assert not torch.equal(seen["y"][-1], seen["before"][0][0])
+    assert_same(saved(tmp_path / "flag"), saved(tmp_path / "plain"))
+
+
+@pytest.mark.parametrize("name", ["zimage_train", "qwen_image_train", "hidream_o1_train"])
+def test_without_the_launcher_the_flag_is_refused_with_both_fixes(name, tmp_path):
+    output = runner(name, tmp_path)("out", f"--fused_backward_pass {chosen('AdamW')}", fails=True)
+    assert "fused_back_pass=True" in output.splitlines()[-1]
+    assert f"python -m kohya_hooks {name}.py" in output.splitlines()[-1]
+
+
+def test_a_new_rate_takes_over_the_rex_schedule(tmp_path):
+    run = runner("zimage_train_network", tmp_path)
+    flags = f"--lr_scheduler rex --lr_warmup_steps 4 --save_state {chosen('AdamW')}"
+    run("fresh", flags)
+    run("first", f"{flags} --learning_rate 1e-5 --save_every_n_steps 2")
+    run("resumed", f"{flags} --resume {tmp_path}/first/out-step00000002-state")
+    fresh, resumed = (journey.seen_in(tmp_path / x)["rates"] for x in ("fresh", "resumed"))
+    assert resumed[:4] == fresh[2:]
+
+
+def test_without_the_average_the_scheduler_runs(tmp_path):
+    flags = f"--lr_scheduler linear --logging_dir {tmp_path}/logs {journey.OPTIMIZER}"
+    runner("zimage_train_network", tmp_path)("out", f"{flags} use_schedulefree=False")
+    rates = journey.seen_in(tmp_path / "out")["rates"]
+    assert rates == pytest.approx([1 - step / 6 for step in range(6)])
+    assert len(journey.curves_in(tmp_path)["lr/d*lr/unet"]) == 6
