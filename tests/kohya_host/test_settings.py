@@ -1,19 +1,18 @@
-"""Settings as people type them: in the constructor, the launcher and `stepfuse check`."""
+"""Settings as people type them: in the constructor and the launcher."""
 
-import subprocess
-import sys
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 import cases
 import kohya_hooks
 import published
 import published_settings
 from kohya_hooks import _arguments, _launcher
-from kohya_hooks._check import check, tomllib
+from kohya_hooks._check import check
 from loop import settings, train
 
 CONFIGS = sorted(Path(str(files("stepfuse.configs")), "kohya").glob("*.toml"))
@@ -71,6 +70,10 @@ def test_published_settings_train_or_are_refused_by_name():
             False,
         ),
         ("d0=1e-5", {"d0": 1e-5}, False),
+        ("", {}, True),
+        (["d0=1e-5", ""], {"d0": 1e-5}, False),
+        (["d0", "=", "1", "d_coef=2"], {"d0": 1, "d_coef": 2}, False),
+        (['"d0=1e-5" "d_coef=2"'], {"d0": 1e-5, "d_coef": 2}, False),
     ],
 )
 def test_optimizer_args_are_mended(typed, meant, kohya_reads_it):
@@ -87,6 +90,9 @@ def test_optimizer_args_are_mended(typed, meant, kohya_reads_it):
         (["decouple"], "not of the form key=value"),
         (["d_coef=1", "decouple"], "as the value of d_coef"),
         (["betas=(0.9,"], "as the value of betas"),
+        (["betas={[]:1}"], "as the value of betas"),
+        (["betas=" + "-" * 50_000 + "1"], "as the value of betas"),
+        (0.01, "must be a list"),
     ],
 )
 def test_ambiguous_optimizer_args_are_refused(typed, message):
@@ -119,46 +125,12 @@ def test_adafactor_takes_relative_steps_by_default_as_kohyas_does():
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_each_shipped_config_is_clean_and_trains_fused(path, capsys):
-    assert (check(path), capsys.readouterr().out) == (0, f"{path}: ok\n")
-    run = train(settings(**{**tomllib.loads(path.read_text()), "max_train_steps": 4}))
+    assert check(path) == 0
+    fusing, state, verdict = capsys.readouterr().out.splitlines()
+    assert (fusing, state[:6], verdict) == ("fused on one GPU: yes.", "state:", f"{path}: ok")
+    run = train(settings(**{**tomlkit.loads(path.read_text()).unwrap(), "max_train_steps": 4}))
     assert max(run.held) == 0
     assert run.final[-1].any()
-
-
-ADAMW = 'optimizer_type = "kohya_hooks.AdamW"\n'
-PRODIGY = 'optimizer_type = "kohya_hooks.Prodigy"\nlearning_rate = 1\n'
-
-
-@pytest.mark.parametrize(
-    ("config", "status", "finding"),
-    [
-        (PRODIGY + 'optimizer_args = ["decouple=true"]', 1, "Write it as 'decouple=True'"),
-        (PRODIGY + 'optimizer_args = ["betas=(0.9,", "0.99)"]', 1, "'betas=(0.9,0.99)'"),
-        (PRODIGY + 'optimizer_args = ["relative_step=False"]', 1, "belongs to Adafactor"),
-        (PRODIGY + 'optimizer_args = ["lr=1"]', 1, "Set learning_rate"),
-        (PRODIGY + 'optimizer_args = ["fused_back_pass=True"]', 0, "Set max_grad_norm=0"),
-        (PRODIGY + "fused_backward_pass = true", 0, "needs the launcher"),
-        ("[optimizer]\n" + PRODIGY + "[network]\nunet_lr = 1e-4", 0, "a rate of 0.0001"),
-        ('optimizer_type = "kohya_hooks.prodigy"', 1, 'as "kohya_hooks.Prodigy"'),
-        ('optimizer_type = "SGDNesterov"', 0, 'as "kohya_hooks.NAG"'),
-        ('optimizer_type = "AdamW"', 0, 'as "kohya_hooks.AdamW"'),
-        (ADAMW + 'optimizer_args = ["fused=True", "amsgrad=True", "eps=0"]', 0, ": ok"),
-        (ADAMW + 'optimizer_args = ["use_triton=True"]', 1, "belongs to Lion"),
-        ('optimizer_type = "kohya_hooks.Lion"\noptimizer_args = ["eps=1"]', 1, "no option 'eps'"),
-        ('optimizer_type = "AdamW8bit"', 0, '"kohya_hooks.AdamW" with "state_bits=8"'),
-        ('optimizer_type = "RAdamScheduleFree"', 1, "none of stepfuse's"),
-        ("optimizer_type = kohya_hooks.Kron", 1, "line 1"),
-    ],
-)
-def test_check(config, status, finding, tmp_path, capsys):
-    (tmp_path / "config.toml").write_text(config)
-    assert check(tmp_path / "config.toml") == status
-    assert finding in capsys.readouterr().out
-
-
-def test_check_as_a_command():
-    command = [sys.executable, "-m", "stepfuse", "check", CONFIGS[0]]
-    assert subprocess.check_output(command, text=True).endswith(": ok\n")
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])

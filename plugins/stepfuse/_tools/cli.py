@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import glob
+import io
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from stepfuse._drivers.backend import BACKENDS
@@ -11,11 +14,20 @@ from stepfuse._drivers.backend import BACKENDS
 from . import demo, doctor, fairseq_setup, triton_setup
 from .errors import UserError
 
+_CONFIG = "a TOML file for --config_file, or a JSON file that the GUI saved"
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _expanded(paths: list[Path]) -> Iterator[Path]:
+    """Windows' shells leave wildcards to the program."""
+    for path in paths:
+        matches = [] if path.exists() else sorted(glob.glob(str(path)))
+        yield from map(Path, matches) if matches else [path]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,8 +42,15 @@ def _parser() -> argparse.ArgumentParser:
 
     commands.add_parser("doctor", help="show versions, the backend and the paths fairseq needs")
 
-    check = commands.add_parser("check", help="check the optimizer settings in a Kohya config")
-    check.add_argument("config", type=Path, help="a TOML file for --config_file")
+    check = commands.add_parser("check", help="say whether Kohya configs will start and learn")
+    check.add_argument("configs", type=Path, nargs="+", metavar="config", help=_CONFIG)
+
+    convert = commands.add_parser("convert", help="print a Kohya config rewritten for stepfuse")
+    convert.add_argument("config", type=Path, help=_CONFIG)
+    convert.add_argument("--output", "-o", type=Path, help="write it to this file instead")
+    convert.add_argument(
+        "--to", choices=["auto"], type=str.lower, help="switch to Auto (default: keep the maths)"
+    )
 
     show = commands.add_parser("demo", help="train in fairseq, then fine-tune a LoRA in backward")
     show.add_argument(
@@ -56,7 +75,13 @@ def main() -> None:
         elif args.command == "check":
             from kohya_hooks._check import check
 
-            sys.exit(check(args.config))
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows is not UTF-8
+            sys.exit(max(map(check, _expanded(args.configs))))
+        elif args.command == "convert":
+            from kohya_hooks._convert import convert
+
+            sys.exit(convert(args.config, args.output, auto=args.to == "auto"))
         else:
             demo.run(
                 args.corpus, args.optimizer, args.backend, args.updates, args.lora_steps, args.out

@@ -1,0 +1,44 @@
+"""From a path to a config, and back."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from . import OptionError
+from .config import BYTE_ORDER_MARK, MAX_BYTES, Config
+from .gui import GuiConfig
+from .toml_file import TomlConfig
+
+
+def read(path: Path) -> Config:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise OptionError(f"It cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise OptionError(f"It is larger than {MAX_BYTES // 1024} KiB, which no config is.")
+    try:
+        text = content.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise OptionError(f"Kohya reads only UTF-8, so save it as that: {error}.") from None
+    is_json = text.removeprefix(BYTE_ORDER_MARK).lstrip().startswith("{")
+    return (GuiConfig if is_json or path.suffix.lower() == ".json" else TomlConfig)(text)
+
+
+def write(path: Path, content: bytes) -> None:
+    """A write that fails leaves what was there."""
+    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
+        path.write_bytes(content)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

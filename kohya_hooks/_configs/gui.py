@@ -1,0 +1,241 @@
+"""The JSON that the kohya_ss GUI saves, read as the settings that the GUI then gives Kohya."""
+
+from __future__ import annotations
+
+import json
+import re
+from enum import Enum
+from typing import Any
+
+from . import OptionError
+from .command_line import CommandLine
+from .config import Config, refuse_deep_nesting
+from .findings import Findings
+from .settings import FLAGS, KNOWN, LISTS, NUMBERS, RATES, Settings, as_number
+
+_EXTRA = '"Additional parameters"'
+_FIELDS = {
+    "optimizer_type": '"Optimizer"',
+    "optimizer_args": '"Optimizer extra arguments" (separated by spaces, with no commas between)',
+    "learning_rate": '"Learning rate"',
+    "unet_lr": '"Unet learning rate"',
+    "text_encoder_lr": '"Text Encoder learning rate"',
+    "learning_rate_te": '"Learning rate TE"',
+    "learning_rate_te1": '"Learning rate TE1"',
+    "learning_rate_te2": '"Learning rate TE2"',
+    "lr_scheduler": '"LR Scheduler"',
+    "lr_scheduler_type": '"LR Scheduler type"',
+    "lr_scheduler_args": '"LR scheduler extra arguments"',
+    "lr_scheduler_num_cycles": '"LR # cycles"',
+    "lr_scheduler_power": '"LR power"',
+    "lr_warmup_steps": '"LR warmup (% of total steps)" and "LR warmup steps (override)"',
+    "max_grad_norm": '"Max grad norm"',
+    "max_train_steps": '"Max train steps"',
+    "mixed_precision": '"Mixed precision"',
+    "fused_backward_pass": '"Fused backward pass"',
+    "fused_optimizer_groups": '"Fused optimizer groups"',
+    "blockwise_fused_optimizers": '"Blockwise Fused Optimizer"',
+}
+# Fields that reach Kohya under their own names, in any tab that has them.
+_PLAIN = (
+    *("learning_rate", "lr_scheduler", "lr_scheduler_type", "lr_scheduler_args", "optimizer_args"),
+    *("lr_scheduler_num_cycles", "lr_scheduler_power", "gradient_accumulation_steps", "resume"),
+    *("mixed_precision", "full_fp16", "full_bf16", "max_train_steps", "max_train_epochs"),
+)
+_COUNTS = ("gradient_accumulation_steps", "max_train_steps", "max_train_epochs", "network_dim")
+_FUSED_BOXES = ("fused_backward_pass", "flux_fused_backward_pass", "sd3_fused_backward_pass")
+_MAY_BE_ZERO = (*RATES, "max_grad_norm", "lr_warmup_steps")
+
+
+class Tab(Enum):
+    """Each with keys that give it away."""
+
+    LORA = ("LoRA_type", "network_dim", "network_module", "unet_lr")
+    INVERSION = ("token_string", "num_vectors_per_token")
+    FINETUNE = ("dataset_repeats", "image_folder", "train_text_encoder")
+    DREAMBOOTH = ()
+
+
+class GuiConfig(Config):
+    largest_rate = 1.0
+
+    def _parse(self, text: str) -> Settings:
+        try:
+            self._fields = fields = json.loads(text)
+        except ValueError as error:
+            hint = " Write a Windows path with forward slashes." * ("escape" in str(error))
+            raise OptionError(f"It is not valid JSON: {error}.{hint}") from None
+        refuse_deep_nesting(fields)
+        if not isinstance(fields, dict) or not (
+            "optimizer" in fields or ("learning_rate" in fields and "optimizer_type" not in fields)
+        ):
+            raise OptionError('It is not a config of the GUI\'s, which has an "optimizer".')
+        self._tab = next((x for x in Tab if fields.keys() & set(x.value)), Tab.DREAMBOOTH)
+        self._extra = CommandLine(self._string("additional_parameters"))
+        zeros_stay = self._tab in (Tab.DREAMBOOTH, Tab.FINETUNE)
+        passed = {
+            key: value
+            for key, value in self._passed().items()
+            if value or (zeros_stay and value == 0 and key in _MAY_BE_ZERO) or value is False
+        }
+        return Settings(passed | self._extra.settings)
+
+    def set(self, key: str, value: Any) -> None:
+        fields = self._fields
+        if key == "optimizer_args":
+            self._extra.remove(key)  # the field takes brackets and quotes, and this does not
+        if key in self._extra.settings:
+            self._extra.replace(key, value)
+        elif key == "optimizer_type":
+            fields["optimizer"] = value
+        elif key == "text_encoder_lr":
+            fields[key] = value[0]
+            if self._number("t5xxl_lr"):
+                fields["t5xxl_lr"] = value[1]
+        else:
+            fields[key] = " ".join(value) if key in LISTS else value
+        self._save()
+
+    def unset(self, key: str) -> None:
+        # A field that the file leaves out keeps what the form showed, so it is emptied instead.
+        names = {"fused_backward_pass": _FUSED_BOXES, "lr_warmup_steps": (key, "lr_warmup")}
+        for name in names.get(key, (key,)):
+            if name in self._fields:
+                self._fields[name] = False if key in FLAGS else 0 if key in NUMBERS else ""
+        self._extra.remove(key)
+        self._save()
+
+    def review(self, findings: Findings) -> None:
+        self._extra.review(findings)
+        for key in ("optimizer_args", "lr_scheduler_args"):
+            if self._is_malformed(key):
+                findings.error(
+                    f"The GUI refuses {key}={self._string(key)!r}. Write key=value items with one "
+                    "space between them, and no other space."
+                )
+        for key in (*(key for key in RATES if key in _FIELDS), "t5xxl_lr"):
+            if (self._number(key) or 0) > self.largest_rate:
+                findings.error(f"The GUI refuses a rate above 1. Lower {key}.")
+        if self._number("t5xxl_lr") and self._number("text_encoder_lr") == 0:
+            findings.error(
+                'The GUI refuses a "T5XXL learning rate" while text_encoder_lr is 0. Set both or '
+                "neither."
+            )
+        shown, applied = self._number("max_grad_norm"), self.settings.get("max_grad_norm")
+        if shown not in (None, 1) and applied is None:
+            findings.warn(
+                f'This tab does not pass a "Max grad norm" of {shown:g} on, so Kohya clips at 1. '
+                f"If you meant it, type --max_grad_norm={shown:g} in {_EXTRA}."
+            )
+
+    @property
+    def misreads_arguments(self) -> bool:
+        return self._is_malformed("optimizer_args") or self._extra.quoted("optimizer_args") != []
+
+    def states_a_rate(self) -> bool:
+        return super().states_a_rate() or "learning_rate" in self._fields  # even a dropped 0
+
+    def explain(self, message: str) -> str:
+        places = []
+        for key in dict.fromkeys(re.findall(r"(?<![-\w])\w+", message)):
+            if key in self._extra.settings:
+                places.append(f"{key} is --{key} in {_EXTRA}")
+            elif key == "max_grad_norm" and key in self._fields and key not in self.settings:
+                places.append(f"this tab drops your {key}, which can go in {_EXTRA} as --{key}")
+            elif key in _FIELDS:
+                places.append(f"{key} is {_FIELDS[key]}")
+            elif key in KNOWN and key.startswith("lr_"):
+                places.append(f"type --{key}=VALUE in {_EXTRA}")
+        return f"{message} In the GUI, {'; '.join(places)}." if places else message
+
+    def _passed(self) -> dict[str, Any]:
+        """What the tab writes, before it drops the empty values."""
+        fields, tab = self._fields, self._tab
+        passed = {key: self._value(key) for key in _PLAIN}
+        by_default = "AdamW8bit" if fields.get("use_8bit_adam") else "AdamW"
+        passed["optimizer_type"] = self._string("optimizer") or by_default
+        steps, percent = self._number("lr_warmup_steps") or 0, self._number("lr_warmup") or 0
+        passed["lr_warmup_steps"] = int(steps) if steps > 0 else int(percent) / 100
+        if tab in (Tab.LORA, Tab.DREAMBOOTH):
+            passed["max_grad_norm"] = self._number("max_grad_norm")
+        if tab is Tab.LORA:
+            return passed | self._of_a_lora()
+        return passed if tab is Tab.INVERSION else passed | self._of_a_whole_model()
+
+    def _of_a_lora(self) -> dict[str, Any]:
+        fields = self._fields
+        unet, encoder = self._number("unet_lr"), self._number("text_encoder_lr")
+        ratios = (f"loraplus_{part}lr_ratio" for part in ("", "unet_", "text_encoder_"))
+        return {
+            **{key: self._value(key) for key in ("network_dim", "scale_weight_norms", "fp8_base")},
+            "network_module": "networks.lora",  # which one makes no difference here
+            "network_args": [
+                f"{key}={self._number(key)}"
+                for key in (
+                    *ratios,
+                    *(("ggpo_sigma", "ggpo_beta") * self._is_on("train_lora_ggpo")),
+                )
+                if self._number(key)
+            ],
+            "unet_lr": unet,
+            "text_encoder_lr": encoder and [encoder, self._number("t5xxl_lr") or encoder],
+            "network_train_unet_only": bool(unet and encoder == 0)
+            or self._is_on("hunyuan_image_checkbox"),
+            "network_train_text_encoder_only": bool(encoder and unet == 0),
+            "fused_backward_pass": fields.get("sd3_checkbox") and fields.get(_FUSED_BOXES[2]),
+        }
+
+    def _of_a_whole_model(self) -> dict[str, Any]:
+        is_flux, is_sd3 = self._is_on("flux1_checkbox"), self._is_on("sd3_checkbox")
+        is_sdxl = self._is_on("sdxl") or self._is_on("sdxl_checkbox")
+        names = ["learning_rate_te1", "learning_rate_te2"] if is_sdxl else ["learning_rate_te"]
+        rates = {} if is_flux or is_sd3 else {key: self._number(key) for key in names}
+        if self._tab is Tab.FINETUNE:
+            trains_encoder = self._is_on("train_text_encoder")
+        else:
+            trains_encoder = any(rates.values()) if is_sdxl else bool(rates)
+        return {
+            **rates,
+            **{key: self._value(key) for key in ("fused_optimizer_groups", "block_lr")},
+            "stop_text_encoder_training": self._number("stop_text_encoder_training"),
+            "train_text_encoder": trains_encoder,
+            "fused_backward_pass": self._is_on(_FUSED_BOXES[2 if is_sd3 else is_flux]),
+            "blockwise_fused_optimizers": is_flux and self._is_on("blockwise_fused_optimizers"),
+        }
+
+    def _value(self, key: str) -> Any:
+        if key in NUMBERS:
+            number = self._number(key)
+            return int(number) if number and key in _COUNTS else number
+        if key in LISTS:
+            return self._string(key).replace('"', "").split()
+        return self._is_on(key) if key in FLAGS else self._string(key)
+
+    def _number(self, key: str) -> Any:
+        """Older versions saved numbers as text."""
+        value = self._fields.get(key)
+        return None if value is None else as_number(key, value or 0, quoted=True)
+
+    def _string(self, key: str) -> str:
+        value = self._fields.get(key) or ""
+        if not isinstance(value, str):
+            raise OptionError(f'"{key}" must be one string, as the GUI saves it, not {value!r}.')
+        return value
+
+    def _is_malformed(self, key: str) -> bool:
+        text = self._string(key).removesuffix("\n")
+        return bool(text) and not all(
+            re.fullmatch(r"\S+", x) and "=" in x[1:-1] for x in text.split(" ")
+        )
+
+    def _is_on(self, key: str) -> bool:
+        return bool(self._fields.get(key))
+
+    def _save(self) -> None:
+        if self._extra.text != self._string("additional_parameters"):
+            self._fields["additional_parameters"] = self._extra.text
+        indent = re.search(r'\n([ \t]*)"', self.text)
+        dumped = json.dumps(
+            self._fields, indent=indent[1] if indent else None, ensure_ascii=self.text.isascii()
+        )
+        self._reload(dumped + self.text[len(self.text.rstrip()) :])

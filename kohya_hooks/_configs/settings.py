@@ -1,0 +1,112 @@
+"""The settings that decide whether a run starts and learns, and how Kohya takes their values."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from . import OptionError
+
+#: Rates that only the LoRA trainers read, and those that only the others do.
+NETWORK_RATES = ("unet_lr", "text_encoder_lr")
+ENCODER_RATES = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
+PART_RATES = (
+    *("control_net_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr", "llm_adapter_lr"),
+)
+RATES = ("learning_rate", *NETWORK_RATES, *ENCODER_RATES, *PART_RATES)
+
+# Each with Kohya's default.
+NUMBERS: dict[str, float | None] = {
+    **dict.fromkeys(RATES),
+    "learning_rate": 2e-6,
+    "max_grad_norm": 1.0,
+    "lr_warmup_steps": 0,
+    "lr_decay_steps": 0,
+    "lr_scheduler_num_cycles": 1,
+    "lr_scheduler_power": 1,
+    "lr_scheduler_timescale": None,
+    "lr_scheduler_min_lr_ratio": None,
+    "max_train_steps": None,  # it is often given on the command line, or follows from the epochs
+    "max_train_epochs": None,
+    "gradient_accumulation_steps": 1,
+    "fused_optimizer_groups": None,
+    "stop_text_encoder_training": None,
+    "scale_weight_norms": None,
+    "network_dim": None,
+}
+TEXTS = {
+    "optimizer_type": "",
+    "lr_scheduler": "constant",
+    "lr_scheduler_type": "",
+    "mixed_precision": "no",
+    "network_module": "",
+    "block_lr": "",
+    "resume": "",
+}
+FLAGS = (
+    *("use_8bit_adam", "use_lion_optimizer", "fused_backward_pass", "blockwise_fused_optimizers"),
+    *("network_train_unet_only", "network_train_text_encoder_only", "train_text_encoder"),
+    *("full_fp16", "full_bf16", "fp8_base", "fp8_base_unet", "deepspeed"),
+)
+LISTS = ("optimizer_args", "lr_scheduler_args", "network_args")
+KNOWN = (*NUMBERS, *TEXTS, *FLAGS, *LISTS)
+
+_OFF_IF_FALSE = ("resume", "block_lr", "lr_scheduler_type")
+_MUSUBI_NETWORKS = re.compile(
+    r"musubi_tuner\.|networks\.lora_(wan|framepack|qwen|zimage|flux_2|hv|kandinsky|hidream|krea|ideo)"
+)
+
+
+def spelt_number(text: str) -> float | None:
+    """The number that ``text`` spells, as Kohya's command line would take it."""
+    try:
+        if text.endswith("%"):
+            return float(text[:-1]) / 100
+        return int(text) if text.strip().lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        return None
+
+
+class Settings(dict[str, Any]):
+    """Values as they reach the trainer. It converts none that come from a file.
+
+    A value is judged only when it is asked for, since Kohya minds none that it does not use.
+    """
+
+    def number(self, key: str, *, quoted: bool = False) -> Any:
+        """``quoted``: whatever reads this setting also takes a number in quotes."""
+        return as_number(key, self[key], quoted=quoted) if key in self else NUMBERS[key]
+
+    def text(self, key: str) -> str:
+        value = self.get(key, TEXTS[key])
+        if not value and key in _OFF_IF_FALSE:
+            return ""
+        if not isinstance(value, str):
+            raise OptionError(f"{key} must be text in quotes, not {value!r}.")
+        return value
+
+    def arguments(self, key: str) -> list[str]:
+        value = self.get(key) or []
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise OptionError(f'{key}={value!r} must be a list of "key=value" strings.')
+        return value
+
+    @property
+    def is_musubi(self) -> bool:
+        return "dit" in self or bool(_MUSUBI_NETWORKS.match(self.text("network_module")))
+
+
+def as_number(key: str, value: Any, *, quoted: bool) -> Any:
+    number: Any = spelt_number(value) if isinstance(value, str) else value
+    if type(number) not in (int, float) or not (abs(number) < 1e18 or _is_unlimited(key, number)):
+        raise OptionError(f"{key} must be a number, not {value!r}.")
+    if isinstance(value, str) and (not quoted or "%" in value):
+        raise OptionError(
+            f"{key} is in quotes, so Kohya takes it for text. Write {key} = {number!r}."
+        )
+    return number
+
+
+def _is_unlimited(key: str, number: float) -> bool:
+    return key == "max_grad_norm" and number == math.inf

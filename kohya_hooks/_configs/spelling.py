@@ -1,0 +1,45 @@
+"""Keys that Kohya ignores without a word, though they were meant to do something."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from . import nearest
+from .findings import Findings
+from .settings import FLAGS, KNOWN, Settings
+
+_SYNONYMS = {
+    "optimizer": "optimizer_type",
+    "lr": "learning_rate",
+    "te_lr": "text_encoder_lr",
+    "scheduler": "lr_scheduler",
+    **dict.fromkeys(("lr_warmup", "warmup_steps", "lr_warmup_ratio"), "lr_warmup_steps"),
+    "optimizer_arguments": "optimizer_args",
+}
+# Options of ours that are also settings of Kohya's.
+_SHARED = ("seed", "max_grad_norm", "lr")
+
+
+def misspelt(settings: Settings) -> dict[str, str]:
+    """Each key that is nearly a setting which the config lacks, and that setting."""
+    found = {}
+    for key in settings.keys() - KNOWN:
+        word = key.lower().replace("-", "_").strip("_ ")
+        meant = _SYNONYMS.get(word) or nearest(word, KNOWN, cutoff=0.92)
+        if meant and meant not in settings and not isinstance(settings[key], dict):
+            found[key] = meant
+    return dict(sorted(found.items()))
+
+
+def review(settings: Settings, options: Collection[str], findings: Findings) -> None:
+    """``options`` are the names that belong in optimizer_args."""
+    for key, meant in misspelt(settings).items():
+        findings.warn(f"Kohya ignores the key {key!r}. Did you mean {meant}?")
+    if stray := [key for key in settings if key in options and key not in _SHARED]:
+        findings.warn(
+            f"Kohya ignores {', '.join(stray)} there. The optimizer gets only what is in the list "
+            "optimizer_args."
+        )
+    for key in FLAGS:
+        if str(value := settings.get(key)).lower() in ("false", "0", "no") and value:
+            findings.warn(f"{key} is in quotes, so Kohya takes it as true. Write {key} = false.")

@@ -1,0 +1,166 @@
+"""The TOML that sd-scripts and musubi-tuner take as ``--config_file``."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import tomlkit
+from tomlkit.container import Container
+from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import AbstractTable, Array, Comment, Float, InlineTable, Item, Trivia
+
+from . import OptionError
+from .config import Config, refuse_deep_nesting
+from .findings import Findings
+from .settings import KNOWN, Settings
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+# A new key goes after the first of these that is there.
+_NEIGHBOURS = ("optimizer_type", "learning_rate", *KNOWN)
+_BACKSLASHES = "Write a Windows path with forward slashes, or in single quotes."
+
+
+class TomlConfig(Config):
+    def _parse(self, text: str) -> Settings:
+        try:
+            # tomlkit limits the nesting, and tomllib is as strict about escapes as Kohya is.
+            self._document = tomlkit.parse(text)
+            self._values = tomllib.loads(text)
+        except (TOMLKitError, ValueError) as error:
+            raise OptionError(_syntax_error(text, error)) from None
+        refuse_deep_nesting(self._values)
+        settings = Settings()
+        for key, value in self._values.items():
+            settings.update(value if isinstance(value, dict) else {key: value})
+        if "datasets" in settings and not settings.keys() & KNOWN:
+            raise OptionError("It describes a dataset. Give the file that --config_file takes.")
+        return settings
+
+    def set(self, key: str, value: Any) -> None:
+        for section in (holders := self._holders(key)):
+            if isinstance(old := section.item(key), Array) and isinstance(value, list):
+                _edit(old, value)
+            else:
+                section[key] = value
+        if not holders:
+            self._add(key, value)
+        self._reload(self._document.as_string())
+
+    def unset(self, key: str) -> None:
+        for section in self._holders(key):
+            old = section.item(key)
+            assert isinstance(old, Item)
+            at = next(at for at, (_, item) in enumerate(section.body) if item is old)
+            remarks = [*_remarks(old), *filter(None, [old.trivia.comment])]
+            section.remove(key)
+            if remarks:
+                kept = Trivia(old.trivia.indent, comment="\n".join(remarks))
+                section.body[at] = (None, Comment(kept))
+        self._reload(self._document.as_string())
+
+    def review(self, findings: Findings) -> None:
+        for section in self._sections():
+            for written, item in section.body:
+                if written is not None:
+                    _review_value(written.key, item, findings)
+        for key in KNOWN:
+            if len({repr(section.unwrap()[key]) for section in self._holders(key)}) > 1:
+                findings.warn(f"{key} is in several sections. Kohya takes {self.settings[key]!r}.")
+        for key in ("optimizer_args", "lr_scheduler_args", "network_args"):
+            if isinstance(table := self._values.get(key), dict):
+                items = [f"{name}={x!r}" for name, x in table.items() if name not in KNOWN]
+                if items:
+                    findings.warn(
+                        f"Kohya takes the table [{key}] for a section, and passes none of it on. "
+                        f"Write {key} = {tomlkit.item(items).as_string()}."
+                    )
+        for name, value in self.settings.items():
+            if isinstance(value, dict) and (lost := [key for key in value if key in KNOWN]):
+                findings.warn(
+                    f"Kohya reads one level of sections, so it misses {', '.join(lost)} in the "
+                    f"inner table {name!r}. Move that up a level."
+                )
+
+    def _sections(self) -> Iterator[Container]:
+        yield self._document
+        yield from (x.value for _, x in self._document.body if isinstance(x, AbstractTable))
+
+    def _holders(self, key: str) -> list[Container]:
+        sections = (section for section in self._sections() if key in section)
+        return [section for section in sections if not isinstance(section[key], dict)]
+
+    def _add(self, key: str, value: Any) -> None:
+        if isinstance(namesake := self._document.get(key), dict):
+            namesake[key] = value  # the key cannot stand beside a table of its name
+            return
+        inline = [x.value for _, x in self._document.body if isinstance(x, InlineTable)]
+        for name in _NEIGHBOURS:
+            for section in self._holders(name):
+                if not any(section is table for table in inline):
+                    # tomlkit would append it below the comments that introduce the next section.
+                    trivia = section.item(name).trivia  # type: ignore[union-attr]
+                    line = tomlkit.dumps({key: value})
+                    trivia.trail = f"{trivia.trail.rstrip()}\n{trivia.indent}{line}"
+                    return
+        self._document[key] = value
+
+
+def _edit(array: Array, values: list[Any]) -> None:
+    """Change only the elements that differ, so that the layout and the comments stay."""
+    remarks = _remarks(array)
+    for at, value in enumerate(values):
+        while at < len(array) and array[at] != value and value in array[at:]:
+            del array[at]
+        if at == len(array):
+            array.append(value)
+        elif array[at] != value and array[at] in values[at:]:
+            array.insert(at, value)
+        elif repr(array[at].unwrap()) != repr(value):
+            array[at] = value
+    while len(array) > len(values):
+        del array[-1]
+    if lost := [remark for remark in remarks if remark not in _remarks(array)]:
+        array.trivia.trail = "\n".join([array.trivia.trail.rstrip(), *lost, ""])
+
+
+def _remarks(item: Item) -> list[str]:
+    """The comments inside a value."""
+    tokens = re.findall(r""""(?:\\.|[^"\\])*"|'[^']*'|#[^\r\n]*""", item.as_string())
+    return [token for token in tokens if token.startswith("#")]
+
+
+def _starts_0e(item: Item) -> bool:
+    return isinstance(item, Float) and item.as_string().lower().startswith("0e")
+
+
+def _review_value(key: str, item: Item, findings: Findings) -> None:
+    """Kohya's reader, toml 0.10.2, refuses some valid TOML."""
+    value = item.unwrap()
+    if isinstance(value, list) and len(kinds := {type(x) for x in value}) > 1:
+        mended = [float(x) for x in value] if kinds == {int, float} else None
+        findings.error(
+            f"Kohya's TOML reader refuses {key}, whose elements are of different kinds. "
+            + (f"Write {key} = {mended}." if mended else "Make all of them text, or all numbers.")
+        )
+    if any(map(_starts_0e, item if isinstance(item, Array) else [item])):
+        findings.error(f"Kohya's TOML reader refuses a zero with an exponent in {key}. Write 0.0.")
+    if isinstance(value, str) and re.match(r"[A-Za-z]:.*[\b\t\n\f\r]", value):
+        findings.warn(f"In {key}, a backslash began an escape, giving {value!r}. {_BACKSLASHES}")
+
+
+def _syntax_error(text: str, error: Exception) -> str:
+    message = f"It is not valid TOML: {error}."
+    found = re.search(r"line (\d+)", message)
+    line = "".join(text.splitlines()[int(found[1]) - 1 :][:1]) if found else ""
+    if re.search(r'".*\\', line):
+        return f"{message} A backslash in double quotes begins an escape. {_BACKSLASHES}"
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return f"{message} Write true and false in lower case."
+    return message

@@ -1,0 +1,107 @@
+"""Builds a config's optimizer on a few tensors, to see what it says and does."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .. import _fusing
+from .._report import logger
+from .._trainer import Trainer
+from .findings import Findings
+from .settings import NUMBERS, TEXTS, Settings
+
+_WIDTH = 640  # a middling layer of Stable Diffusion
+
+
+class Trial:
+    def __init__(
+        self, cls: Any, options: dict[str, Any], settings: Settings, findings: Findings
+    ) -> None:
+        # The optimizer finds `args` in this frame, as it does in Kohya's.
+        args = self._args = _namespace(settings)
+        before = dict(vars(args))
+        self._params = _tensors(settings)
+        # The rates are reviewed apart, by name, so the group has one that draws no remark.
+        group = {"params": self._params, "lr": 1.0}
+        if "backend" in options:  # this need not be the machine that trains
+            cls.declaration.checked({"backend": options["backend"]})
+        with _recorded(findings):
+            self.optimizer = cls([group], lr=args.learning_rate, **options | {"backend": "torch"})
+        changed = {key: value for key, value in vars(args).items() if value is not before.get(key)}
+        #: The settings, after the changes that the optimizer makes to them.
+        self.settings = Settings(settings | changed)
+        self._controls = self.optimizer._host.controls  # noqa: SLF001
+
+    @property
+    def is_fused(self) -> bool:
+        return self._controls.is_fused
+
+    @property
+    def obstacle(self) -> str | None:
+        return _fusing._obstacle(Trainer(self._args))  # noqa: SLF001
+
+    def bytes_of_state(self) -> float:
+        """For each element of a parameter. State is made by stepping."""
+        generator = torch.Generator().manual_seed(0)
+        group = self.optimizer.param_groups[0]
+        group["lr"] = group["lr"] or 1.0  # a scheduler that was tried may have ended at 0
+        with _recorded(Findings()):
+            for _ in range(2):
+                for param in self._params:
+                    param.grad = torch.randn(param.shape, generator=generator).to(param.dtype)
+                self.optimizer.step()
+        return self._controls.state_bytes() / sum(param.numel() for param in self._params)
+
+
+def _namespace(settings: Settings) -> argparse.Namespace:
+    given = {key: value for key, value in settings.items() if key.isidentifier() and key[0] != "_"}
+    judged = {
+        **{key: settings.text(key) for key in TEXTS},
+        **{key: settings.number(key, quoted=True) for key in ("learning_rate", "max_grad_norm")},
+        "network_args": settings.arguments("network_args"),
+    }
+    unset = dict.fromkeys(("fused_backward_pass", "gradient_checkpointing", "optimizer_args"))
+    args = argparse.Namespace()
+    vars(args).update(NUMBERS | unset | given | judged)
+    return args
+
+
+def _tensors(settings: Settings) -> list[torch.Tensor]:
+    halves = {"full_fp16": torch.float16, "full_bf16": torch.bfloat16}
+    dtype = next((x for key, x in halves.items() if settings.get(key)), torch.float32)
+    if settings.text("network_module"):
+        rank = int(min(max(settings.number("network_dim", quoted=True) or 4, 1), _WIDTH))
+        tensors = [torch.full((rank, _WIDTH), 0.01), torch.zeros(_WIDTH, rank)]
+    else:
+        tensors = [torch.full((_WIDTH, _WIDTH), 0.01)]
+    return [tensor.to(dtype).requires_grad_() for tensor in tensors]
+
+
+class _Recorder(logging.Handler):
+    def __init__(self, findings: Findings) -> None:
+        super().__init__(logging.WARNING)
+        self._findings = findings
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_error = record.levelno >= logging.ERROR
+        (self._findings.error if is_error else self._findings.warn)(record.getMessage())
+
+
+@contextmanager
+def _recorded(findings: Findings) -> Iterator[None]:
+    logger.addHandler(recorder := _Recorder(findings))
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield
+    finally:
+        logger.removeHandler(recorder)
+    for warning in caught:
+        findings.warn(str(warning.message))
