@@ -30,10 +30,9 @@ def read(path: Path) -> Config:
 
 def write(path: Path, content: bytes) -> None:
     """A write that fails leaves what was there."""
-    if path.exists() and not path.is_file():  # a device or a pipe must not be replaced
-        path.write_bytes(content)
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_bytes(content)  # a link, a device or a pipe must not be replaced
         return
-    path = path.resolve()
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(content)

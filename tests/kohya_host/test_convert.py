@@ -291,6 +291,14 @@ def test_the_input_is_never_the_output(tmp_path, capsys):
     assert source.read_text() == "use_8bit_adam = true"
 
 
+def test_an_output_that_is_a_link_is_written_through(tmp_path):
+    (tmp_path / "a.toml").write_text("use_8bit_adam = true")
+    (tmp_path / "link").symlink_to(tmp_path / "b.toml")
+    with (tmp_path / "b.toml").open("w+") as held_open:  # as /dev/stdout is, under a redirection
+        assert convert(tmp_path / "a.toml", tmp_path / "link") == 0
+        assert "kohya_hooks.AdamW" in held_open.read()
+
+
 def test_seeded_configs_keep_the_promises(converted):
     results = [converted(seeded_configs.config(x), x % 3 == 0, refusable=True) for x in range(60)]
     assert 30 < sum(result.text is not None for result in results) < 60
