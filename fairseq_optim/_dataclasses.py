@@ -15,8 +15,8 @@ from omegaconf import II
 
 from stepfuse._optimizer.host import Optimizer, Option, Scope
 
-# fairseq clips and averages after backward, so nothing can be updated inside it.
-_NEVER = ("fused_back_pass", "bucket_size")
+# fairseq clips (--clip-norm) and averages after backward, so nothing can be updated inside it.
+_NEVER = ("fused_back_pass", "bucket_size", "max_grad_norm")
 
 
 class Setting(NamedTuple):

@@ -22,7 +22,6 @@ from ._trainer import Trainer
 
 class Kohya(Host):
     logs_findings = True
-    averages_gradients = True
     spare_device = "cpu"  # sampling needs the memory that fusing saved
 
     def __init__(self) -> None:
@@ -50,13 +49,14 @@ class Kohya(Host):
     def connect(self, controls: Controls) -> None:
         super().connect(controls)
         self._fusing = Fusing(controls, self.trainer)
+        self.averages_gradients = self._fusing.averages_by_hand
         self._averaging = Averaging(controls, self.trainer)
         self._inversion = Inversion(controls, self.trainer)
         self._resuming = Resuming(controls, self.trainer)
         self._trackers = Trackers(controls, self.trainer)
 
     def constructed(self) -> None:
-        self._fusing.check()
+        self._fusing.join_the_loop()
         _scheduling.restore_scheduler(self.controls, self.trainer)
         _report.warn_of_settings(self.controls, self.trainer)
         self._resuming.join_the_loop()
@@ -119,6 +119,8 @@ class Kohya(Host):
     def _refuse_trainer_settings(self, options: dict[str, Any], declaration: Declaration) -> None:
         """Refuse Kohya's own settings among ours, and with them any other unknown key."""
         unknown = [key for key in options if key not in declaration.options]
+        if options.get("max_grad_norm") is not None:  # two limits would be one too many
+            unknown.append("max_grad_norm")
         if misplaced := [key for key in unknown if hasattr(self.trainer.args, key)]:
             others = declaration.objections(set(unknown) - set(misplaced))
             advice = "is a setting of Kohya's: move it out of optimizer_args."
@@ -165,3 +167,4 @@ class KohyaWithAdafactor(Kohya):
         scheduler = self.trainer.setting("lr_scheduler")
         if scheduler and (self._relative or scheduler.startswith("adafactor")):
             self.trainer.args.lr_scheduler, self.trainer.args.lr_warmup_steps = "constant", 0
+            self.trainer.args.lr_scheduler_args = None

@@ -62,6 +62,11 @@ def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> Non
         fused = f"not fused: {obstacle or 'add fused_back_pass=True to optimizer_args to fuse'}"
     norm = trainer.setting("max_grad_norm")
     clipping = "unknown" if trainer.args is None else f"max_grad_norm={norm}" if norm else "none"
+    if norm and controls.is_fused:
+        clipping += (
+            ", inside backward: each tensor is held to its usual share of it, so the global norm "
+            "never passes it, but may be cut a little further than after backward"
+        )
     rates = (group.get("initial_lr", group["lr"]) for group in optimizer.param_groups)
     schedule = trainer.setting("lr_scheduler", "unknown")
     lines = [

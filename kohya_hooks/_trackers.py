@@ -1,4 +1,4 @@
-"""Logs the rates that Kohya logs only for its own type names, under the names that it uses."""
+"""Logs the gradients' norm, and the rates that Kohya logs only for its own type names."""
 
 from __future__ import annotations
 
@@ -33,7 +33,16 @@ class Trackers:
     def _log(self, log: Callable[..., Any], values: dict[str, Any], *args: Any, **kw: Any) -> Any:
         if names := [key for key in values if key.split("/")[0] == "lr" and "d*" not in key]:
             values = {key: _plain(x) for key, x in values.items()} | self._rates(names)
+            values |= self._norms()
         return log(values, *args, **kw)
+
+    def _norms(self) -> dict[str, float]:
+        optimizer = self._controls.optimizer
+        suffix = f"/optimizer{place}" if (place := self._trainer.place_of(optimizer)) else ""
+        norms = {"grad_norm": optimizer.grad_norm}
+        if self._controls.counts_clipping:
+            norms["clipped_steps"] = optimizer.clipped_steps
+        return {name + suffix: float(x) for name, x in norms.items()}
 
     def _rates(self, names: list[str]) -> dict[str, float]:
         """Kohya has logged ``lr/NAME`` for each group in turn, or ``lr`` for the first."""

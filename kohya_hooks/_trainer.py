@@ -75,6 +75,10 @@ class Trainer:
         return next((x for x in registered if getattr(x, "optimizer", None) is optimizer), None)
 
     @property
+    def prepared_models(self) -> list[Any]:
+        return getattr(self.accelerator, "_models", [])
+
+    @property
     def script(self) -> str:
         return Path(self.loop.file).name if self.loop else ""
 

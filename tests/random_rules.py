@@ -13,6 +13,7 @@ from stepfuse._drivers.tasks import Coefficients, Variant, Work
 from stepfuse._language.printer import Listing
 from stepfuse._language.reference import interpret
 from stepfuse._language.rule import Rule
+from stepfuse._language.trace import GRAD_NORM, GRAD_SCALE, SKIPPED
 from stepfuse._language.values import cut
 from stepfuse._state.blocks import Slot
 from stepfuse._state.encoding import Precision
@@ -138,7 +139,7 @@ def random_rule(seed):
     def formulas(t, c):
         _Writer(seed, t, c).write()
 
-    return Rule(formulas, {}, ("x", "y"), SUMS, guard=seed % 3 > 0)
+    return Rule(formulas, {}, ("x", "y"), SUMS, guard=seed % 3 > 0, scaled=seed % 6 == 1)
 
 
 def _whole(x):
@@ -169,6 +170,7 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
     states = [{} for _ in params]
     for step in range(1, steps + 1):
         tasks, wanted, sums = [], [], Sums(rule.sums)
+        scales = torch.zeros(len(params))
         for at in (0, 2) if step == 2 else (0, 1, 2):
             grad = cases.noise(shape, at, step).to(dtype)
             if rule.guard and (at, step) in ((2, 1), (0, 2)):
@@ -178,11 +180,13 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
             assignment = (variant, Coefficients({}, numbers), 0)
             tasks.append((slots[at], place(grad), states[at], assignment))
             before = (_whole(params[at]), grad, _state_of(trace, slots[at], states[at]))
-            wanted.append(interpret(trace, *before, numbers))
+            scales[at] = 0 if grad.isnan().any() else 1 / (1 + at)
+            wanted.append(interpret(trace, *before, {**numbers, GRAD_SCALE: scales[at]}))
         sums.rows = len(params)
-        drivers.run(Work(*zip(*tasks, strict=True)), sums)
+        drivers.run(Work(*zip(*tasks, strict=True)), sums, scales.clone if rule.scaled else None)
         drivers.end_step()
-        totals = sums.by_group([1] * len(params), CPU, None)
+        table = sums.table(CPU)
+        table[:, sums.columns.index(GRAD_NORM)] = sums.norms(table)
         for (slot, _, entry, _), want in zip(tasks, wanted, strict=True):
             _assert_close(_whole(slot.param), want.param, f"step {step}, param {where}")
             state = _state_of(trace, slot, entry)
@@ -190,7 +194,9 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
             for key, x in state.items():
                 _assert_close(x, want.state[key], f"step {step}, {key} {where}")
             for name, share in want.sums.items():
-                got = float(totals[slot.index, sums.names.index(name)])
+                if rule.scaled and name == SKIPPED:  # the guard's own pass has counted it
+                    share = float(scales[slot.index] == 0)
+                got = float(table[slot.index, sums.columns.index(name)])
                 assert math.isclose(got, share, rel_tol=1e-4, abs_tol=1e-4), f"{name} {where}"
     return drivers
 

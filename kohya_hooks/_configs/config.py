@@ -5,7 +5,8 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
+
 from .findings import Findings
 from .settings import RATES, Settings
 

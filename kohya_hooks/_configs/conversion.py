@@ -5,8 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from stepfuse._optimizer.host import OptionError
+
 from .. import _arguments
-from . import OptionError, rates, spelling
+from . import rates, spelling
 from .config import Config
 from .findings import Findings
 from .optimizer_types import TYPE_FLAGS, Choice, chosen

@@ -6,7 +6,8 @@ import os
 import shutil
 from pathlib import Path
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
+
 from .config import BYTE_ORDER_MARK, MAX_BYTES, Config
 from .gui import GuiConfig
 from .toml_file import TomlConfig

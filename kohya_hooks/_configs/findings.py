@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
 
 
 class Verdict(Enum):

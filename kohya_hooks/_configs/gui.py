@@ -7,7 +7,8 @@ import re
 from enum import Enum
 from typing import Any
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
+
 from .command_line import CommandLine
 from .config import Config, refuse_deep_nesting
 from .findings import Findings

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import kohya_hooks
+from stepfuse._optimizer.host import OptionError, nearest
 
-from . import OptionError, nearest
 from .findings import Unclear
 from .settings import Settings
 

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import ADAM_SIZED, OptionError
+from stepfuse._optimizer.host import ADAM_SIZED, OptionError
+
 from .findings import Findings
 from .settings import ENCODER_RATES, NETWORK_RATES, PART_RATES, Settings, as_number
 

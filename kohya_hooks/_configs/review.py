@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from stepfuse._optimizer.host import OptionError
+
 from .. import _arguments
-from . import OptionError, foreign, rates, schedulers, spelling
+from . import foreign, rates, schedulers, spelling
 from .config import Config
 from .findings import Findings, Verdict
 from .optimizer_types import Choice, chosen

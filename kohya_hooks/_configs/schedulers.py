@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from stepfuse._optimizer.host import ADAM_SIZED, OptionError, nearest
+
 from .. import _arguments
-from . import ADAM_SIZED, OptionError, nearest
 from .findings import Findings, Unclear
 from .settings import Settings
 

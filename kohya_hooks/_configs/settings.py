@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
 
 #: Rates that only the LoRA trainers read, and those that only the others do.
 NETWORK_RATES = ("unet_lr", "text_encoder_lr")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from . import nearest
+from stepfuse._optimizer.host import nearest
+
 from .findings import Findings
 from .settings import FLAGS, KNOWN, Settings
 

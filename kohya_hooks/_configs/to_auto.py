@@ -5,7 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from . import ADAM_SIZED, OptionError, rates
+from stepfuse._optimizer.host import ADAM_SIZED, OptionError
+
+from . import rates
 from .conversion import Editor, arguments_of, mend_spelling, set_type, take_over_fusing
 from .optimizer_types import Origin, chosen
 from .settings import NETWORK_RATES, RATES

@@ -12,7 +12,8 @@ from tomlkit.container import Container
 from tomlkit.exceptions import TOMLKitError
 from tomlkit.items import AbstractTable, Array, Comment, Float, InlineTable, Item, Trivia
 
-from . import OptionError
+from stepfuse._optimizer.host import OptionError
+
 from .config import Config, refuse_deep_nesting
 from .findings import Findings
 from .settings import KNOWN, Settings

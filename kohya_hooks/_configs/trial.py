@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def obstacle(self) -> str | None:
-        return _fusing._obstacle(Trainer(self._args))  # noqa: SLF001
+        return _fusing.obstacle(Trainer(self._args))
 
     def bytes_of_state(self) -> float:
         """For each element of a parameter. State is made by stepping."""

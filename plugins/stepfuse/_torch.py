@@ -35,6 +35,11 @@ def add_each(targets: list[Tensor], terms: list[Tensor], scale: float) -> None:
     torch._foreach_add_(targets, terms, alpha=scale)
 
 
+def divide_each(targets: list[Tensor], divisor: float) -> None:
+    """As `copy_each`."""
+    torch._foreach_div_(targets, divisor)
+
+
 def never_compiled(function: F) -> F:
     """``torch.compiler.disable``, but without importing the compiler before the first call."""
     return cast(F, disable_on_first_call(function))
@@ -66,14 +71,41 @@ class Forms:
         return bool(self._guard.check(*tensors))
 
 
+def backward_id() -> int:
+    """A hook is told neither whether autograd is running, nor for which call."""
+    return torch._C._current_graph_task_id()
+
+
 def is_in_backward() -> bool:
-    """A hook is not told whether autograd is running."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_id() != -1
+
+
+def is_in_nested_backward() -> bool:
+    """In a callback: whether the backward that has ended is part of another, as a checkpoint's."""
+    return torch._C._current_autograd_node() is not None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Have it called when the present backward has ended well. No public hook runs then."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_after(param: Tensor, hook: Callable[[Tensor], None]) -> list[Any]:
+    """The gradient hooks that run after this one. Those of a tensor cannot be listed in public."""
+    hooks = [*(param._post_accumulate_grad_hooks or {}).values()]
+    return hooks[hooks.index(hook) + 1 :] if hook in hooks else []
 
 
 def have_scaler_announce_itself(optimizer: torch.optim.Optimizer, wanted: bool) -> None:
     """Only with this mark does a GradScaler show itself, by setting ``found_inf`` for `step`."""
     vars(optimizer)["_step_supports_amp_scaling"] = wanted
+
+
+def tell_scaler(scaler: Any, optimizer: torch.optim.Optimizer, overflowed: Tensor) -> None:
+    """Its ``update`` backs off by this record, which is otherwise made from ``param.grad``."""
+    record = scaler._found_inf_per_device(optimizer)
+    record.clear()
+    record[overflowed.device] = overflowed.float()
 
 
 def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
@@ -106,6 +138,56 @@ def fsdp_modules() -> list[Any]:
     from torch.distributed.fsdp import FSDPModule
 
     return [module for module in _module_state_mapping if isinstance(module, FSDPModule)]
+
+
+class _IdleReducer:
+    """Takes every call that DDP makes to its reducer and its logger."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda *args, **kwargs: None
+
+
+def idle_ddp(model: Any) -> Callable[[], None]:
+    """Stop DDP's averaging and free its buckets, which nothing public does. Returns the way back.
+
+    Its forward pass still moves inputs and shares buffers.
+    """
+    model._remove_autograd_hooks()
+    model.reducer = model.logger = _IdleReducer()
+
+    def revive() -> None:
+        params, sparse = model._build_params_for_reducer()
+        names = model._build_debug_param_to_name_mapping(params)
+        model._ddp_init_helper(params, sparse, names, model.static_graph)
+        if model.static_graph:
+            model.static_graph = False
+            model._set_static_graph()
+
+    return revive
+
+
+def is_idle(model: Any) -> bool:
+    return isinstance(model.reducer, _IdleReducer)
+
+
+def ddp_extra(model: Any) -> str | None:
+    """What a DDP model does with gradients besides averaging them all, if anything."""
+    extras = {
+        "mixed_precision": model.mixed_precision is not None,
+        "a communication hook": model._comm_hooks,
+        "ignored or delayed parameters": model.parameters_to_ignore
+        & dict(model.module.named_parameters()).keys(),
+        "Join": model._join_config.enable,
+        "the python_reducer of torch.compile": model._use_python_reducer,
+    }
+    return next((name for name, present in extras.items() if present), None)
+
+
+def tensors_in(output: Any) -> Iterator[Tensor]:
+    """As DDP finds them, in dataclasses too."""
+    return torch.nn.parallel.distributed._find_tensors(output)
 
 
 def copy_groups(zero: Any, source: list[dict[str, Any]], target: list[dict[str, Any]]) -> None:
@@ -161,6 +243,10 @@ def constructing_zero() -> Any:
     module = "torch.distributed.optim.zero_redundancy_optimizer"
     found = (caller.peek("self") for caller in callers() if caller.module == module)
     return next((zero for zero in found if zero is not None), None)
+
+
+def scheduler_is_calling() -> bool:
+    return any(caller.module == "torch.optim.lr_scheduler" for caller in callers())
 
 
 def distributed_checkpoint_is_calling() -> bool:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import cases
 import stepfuse
@@ -47,6 +48,23 @@ def test_the_tensor_and_its_state_stay_and_the_rest_do_not_notice(make, dtype):
     assert_same(params, twins)
     (group,), (want,) = optimizer.state_dict()["param_groups"], twin.state_dict()["param_groups"]
     assert_same(group, {**want, "nonfinite": len(poison)})
+
+
+@each_optimizer
+def test_huge_entries_that_cancel_are_skipped_and_the_largest_that_pass_leave_finite_state(make):
+    params = cases.parameters([(7,), (33, 20)])
+    optimizer = make(params)
+    run(optimizer, params, range(3))
+    for size, skipped in ((1e22, 2), (8e17, 2)):
+        before = tensors_of(optimizer, 1)
+        for param in params:
+            param.grad = torch.zeros_like(param)
+            param.grad.view(-1)[:2] = torch.tensor([size, -size])
+        optimizer.step()
+        assert optimizer.param_groups[0]["nonfinite"] == skipped
+        if size > 1e18:
+            assert_same(tensors_of(optimizer, 1), before)
+    assert all(x.isfinite().all() for x in tree_leaves(tensors_of(optimizer, 1)))
 
 
 @each_variant

@@ -150,7 +150,7 @@ def test_offsets_past_2_to_the_31(shape, monkeypatch):
     sums.rows = 1
     work = Work([Slot(param, 0, 0, False)], [param.grad], [{"step": 1}], [assignment])
     Backend("triton").run(work, sums)
-    ((_, sample),) = sums.by_group([1], CPU, None)
+    ((_, sample),) = sums.by_group(sums.table(CPU), [1])
     assert torch.equal(param.view(-1)[-33:], -0.5 * values)
     assert float(sample) == values[(33 - param.numel()) % 11 :: 11].sum()
 

@@ -105,6 +105,11 @@ def get_scheduler(args, optimizer):
     return SCHEDULERS.get(args.lr_scheduler, SCHEDULERS["constant"])(optimizer, args)
 
 
+def scale_the_loss(accelerator):
+    """As on a GPU. On a CPU, accelerate makes no scaler."""
+    accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu", 2.0**10), True
+
+
 def _train(args, calls_eval):
     accelerator = Accelerator(
         cpu=True,
@@ -113,6 +118,8 @@ def _train(args, calls_eval):
         log_with="tensorboard" if args.logging_dir else None,
         project_dir=args.logging_dir,
     )
+    if args.mixed_precision == "fp16":
+        scale_the_loss(accelerator)
     network = Network()
     groups = [
         {"params": {"a": network.unused, **dict(enumerate(network.downs))}.values()},
@@ -133,7 +140,7 @@ def _train(args, calls_eval):
     model = network if args.network_module else wrapped  # a LoRA's forward bypasses DDP
     accelerator.init_trackers("run")
     run = types.SimpleNamespace(saved={}, points={}, losses=[], held=[], shown=[], optimizer=raw)
-    run.rates, run.others = [], others
+    run.rates, run.others, run.scaler = [], others, accelerator.scaler
 
     def weights():
         return [param.detach().clone() for param in network.parameters()]

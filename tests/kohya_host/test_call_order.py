@@ -40,8 +40,8 @@ def test_learns_and_fused_saves_the_same_bits(name, changes):
 @pytest.mark.parametrize(
     ("changes", "advice"),
     [
-        ({"max_grad_norm": 0.01}, "Set max_grad_norm=0"),
-        ({"mixed_precision": "fp16"}, "Set mixed_precision=bf16"),
+        ({"max_grad_norm": 0.01}, "max_grad_norm=0.01 is exact only after backward"),
+        ({"mixed_precision": "fp16"}, "mixed_precision=fp16 skips a whole step"),
         ({"deepspeed": True}, "Turn deepspeed off"),
         ({"fused_optimizer_groups": 2}, "Drop fused_optimizer_groups"),
         ({"network_args": ["ggpo_sigma=0.03"]}, "Drop ggpo_*"),
@@ -65,19 +65,22 @@ def _on_two_ranks(folder, changes):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"gradient_accumulation_steps": 2, "module_dropout": 0.5}, {"network_module": None}],
+    [
+        {"gradient_accumulation_steps": 2, "module_dropout": 0.5},
+        {"network_module": None, "gradient_accumulation_steps": 2},
+    ],
     ids=["lora", "full-model"],
 )
 def test_two_ranks(changes, tmp_path):
     for outcome in run_ranks(_on_two_ranks, tmp_path, changes, environments=ranks_on_loopback()):
         assert outcome.code == 0, outcome.output
-        assert ("Set num_processes=1" in outcome.output) == ("network_module" in changes)
+        assert "Not fusing" not in outcome.output
     for name in SETTINGS:
         want, _ = torch.load(tmp_path / f"{name}-False-0.pt")
         for rank in range(2):
             got, held = torch.load(tmp_path / f"{name}-True-{rank}.pt")
             assert_same(got, want)
-            assert (max(held) > 0) == ("network_module" in changes)
+            assert max(held) == 0
         assert not torch.equal(want[-1], train(settings(name, **changes)).final[-1])
 
 

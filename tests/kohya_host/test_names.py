@@ -32,7 +32,7 @@ def logged(folder, name, **changes):
     args = settings(name, logging_dir=str(folder), **changes)
     run = train(args, "sdxl_train.py", calls_eval=False)
     events = EventAccumulator(str(folder / "run")).Reload()
-    tags = [tag for tag in events.Tags()["scalars"] if tag != "loss"]
+    tags = [tag for tag in events.Tags()["scalars"] if tag.startswith("lr")]
     return run, {tag: [event.value for event in events.Scalars(tag)] for tag in tags}
 
 

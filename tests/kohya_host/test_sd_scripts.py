@@ -181,7 +181,7 @@ def test_flux(images, tmp_path):
 
 def test_default_clipping_falls_back(images, tmp_path):
     flags = chosen(PRODIGY, "fused_back_pass=True").replace("--max_grad_norm 0", "")
-    assert "Set max_grad_norm=0 to fuse" in kohya("train_network.py", images, tmp_path, flags)
+    assert "A LoRA gains little from fusing" in kohya("train_network.py", images, tmp_path, flags)
     assert min(torch.load(tmp_path / "seen.pt")["held"]) > 0
 
 
@@ -362,7 +362,8 @@ def test_adafactor_gives_the_run_of_kohyas_own(options, tmp_path):
 def test_shipped_configs(path, images, tmp_path):
     script = "sdxl_train_network.py" if path.stem.startswith("lora") else "sdxl_train.py"
     output = kohya(script, images, tmp_path, f"--config_file {path} --max_train_steps 2")
-    assert "step: fused into backward" in output
+    assert ("step: fused into backward" in output) == (script == "sdxl_train.py")
+    assert "clipping: max_grad_norm=1.0" in output
     assert all(x.isfinite().all() for x in saved(tmp_path).values())
 
 

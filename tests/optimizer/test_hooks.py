@@ -1,5 +1,6 @@
 import copy
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -120,13 +121,50 @@ def test_step_param_twice_or_a_new_gradient_after_it_is_an_error():
         optimizer.step()
 
 
-def test_step_param_refuses_a_hooked_or_foreign_tensor():
+def test_step_param_refuses_a_foreign_tensor():
     param, other = cases.parameters([(3,), (3,)])
     optimizer = NAG([param], lr=0.1, fused_back_pass=True)
-    with pytest.raises(RuntimeError, match="fused_back_pass=False"):
-        optimizer.step_param(param, optimizer.param_groups[0])
     with pytest.raises(ValueError, match="none of the optimizer's"):
         optimizer.step_param(other, optimizer.param_groups[0])
+
+
+@pytest.mark.parametrize(("direct", "parts"), [(True, 1), (True, 2), (False, 1)])
+def test_our_hooks_give_way_to_a_trainers(direct, parts):
+    def trained(fused):
+        model, is_last = network(), [True]
+        optimizer = cases.PLAIN["prodigy"](model.parameters(), fused_back_pass=fused)
+
+        def hook(param):
+            if is_last[0]:
+                nn.utils.clip_grad_norm_(param, 0.01)
+                optimizer.step_parameter(param, optimizer.param_groups[0], 0)
+                param.grad = None
+
+        for param in model.parameters():
+            param.register_post_accumulate_grad_hook(hook if direct else partial(hook))
+        for step in range(3):
+            for part in range(parts):
+                is_last[0] = part == parts - 1
+                loss(model, 2 * step + part).backward()
+            optimizer.step()
+        return snapshot(optimizer)
+
+    assert_same(trained(True), trained(False))
+
+
+def test_a_later_hook_that_only_looks_sees_each_gradient_and_changes_nothing():
+    results, seen = [], []
+    for looks in (False, True):
+        model = network()
+        optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
+        for param in model.parameters() if looks else ():
+            param.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.norm()))
+        loss(model, 0).backward()
+        assert all(param.grad is None for param in model.parameters())
+        optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_same(*results)
+    assert len(seen) == 8
 
 
 @pytest.mark.parametrize("how", ["remove_hooks", "discard"])
@@ -171,12 +209,12 @@ def test_added_and_unfrozen_tensors_are_hooked():
         assert not any(map(torch.equal, model.parameters(), before.parameters()))
 
 
-def test_a_grad_scaler_is_refused_by_name():
+def test_a_grad_scaler_that_is_not_attached_is_refused_by_name():
     model = network()
     optimizer = NAG(model.parameters(), lr=0.1, fused_back_pass=True)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss(model, 0)).backward()
-    with pytest.raises(RuntimeError, match="GradScaler.*fused_back_pass=False"):
+    with pytest.raises(RuntimeError, match=r"GradScaler.*attach\(scaler=.*fused_back_pass=False"):
         scaler.step(optimizer)
 
 

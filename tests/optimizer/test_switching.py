@@ -5,30 +5,16 @@ import itertools
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import cases
 import stepfuse
 from cases import PLAIN, assert_same, run, saved_and_loaded, snapshot
+from faults import OutOfMemory
 from metering import Meter
 from stepfuse import _devices
 from stepfuse._optimizer.host import Host
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-
-
-class Failure(TorchDispatchMode):
-    """Operation number ``at`` fails."""
-
-    def __init__(self, at):
-        super().__init__()
-        self._left = at
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self._left -= 1
-        if self._left == -1:
-            raise torch.OutOfMemoryError
-        return function(*args, **(kwargs or {}))
 
 
 def begun(shapes, dtype, name="prodigy", **options):
@@ -60,7 +46,7 @@ def test_after_a_failure_at_any_point_either_call_gives_the_right_weights(failin
     for at in itertools.count():
         (optimizer.train if failing == "eval" else optimizer.eval)()
         try:
-            with Failure(at):
+            with OutOfMemory(at):
                 getattr(optimizer, failing)()
             break
         except torch.OutOfMemoryError:
@@ -75,7 +61,7 @@ def test_state_saved_after_a_failed_switch_resumes():
     optimizer, params, _ = begun([(5, 16), (7,)], torch.bfloat16)
     wanted = copy.deepcopy(params)
     for at in range(0, 60, 2):
-        with pytest.raises(torch.OutOfMemoryError), Failure(at):
+        with pytest.raises(torch.OutOfMemoryError), OutOfMemory(at):
             optimizer.eval()
         copies = copy.deepcopy(params)
         resumed = PLAIN["prodigy"](cases.in_two_groups(copies))

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
+from stepfuse._language.scalars import is_positive
 from stepfuse._language.trace import Holds, Trace, working_dtype
 from stepfuse._language.values import Shape, Value, cut
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
@@ -94,6 +95,9 @@ class AdafactorAlgorithm(Algorithm):
     def rate(self, group: Group) -> Any:
         return _relative_rate(group, group["k"]) if group["relative_step"] else super().rate(group)
 
+    def why_momentum_is_fixed(self, group: Group) -> str | None:
+        return None if group["betas"] else "has no betas"
+
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> int:
         return int(state["step"])
 
@@ -115,6 +119,7 @@ class AdafactorAlgorithm(Algorithm):
                 "eps": eps,
                 "eps_scale": eps_scale,
                 "clip": group["clip_threshold"],
+                "moves": 1.0 if relative or beta1 is None else is_positive(group["lr"]),
                 "momentum_mix": 1 - (beta1 or 0),
                 "decay": group["weight_decay"],
             },
@@ -143,7 +148,8 @@ class AdafactorAlgorithm(Algorithm):
         if c.momentum:
             m = t.state("exp_avg", t.working_dtype)
             u = t.store(m, m.lerp(u, c.momentum_mix))
-            u = cautious(u, g) if c.caution else u
+            # The momentum holds earlier rates, and would go on after the rate is 0.
+            u = (cautious(u, g) if c.caution else u) * c.moves
         t.store(p, (p * (1 - c.decay * rate) if c.decays else p) - u)
 
     def close(self, groups: Sequence[Group], totals: Totals) -> None:

@@ -15,7 +15,7 @@ from typing_extensions import Unpack
 
 from stepfuse._drivers.tasks import Coefficients
 from stepfuse._errors import OptionError
-from stepfuse._language.scalars import scalar, total, where
+from stepfuse._language.scalars import is_positive, scalar, total, where
 from stepfuse._language.trace import Holds, Trace
 from stepfuse._optimizer.algorithm import Algorithm, Published, Totals
 from stepfuse._optimizer.declaration import runs
@@ -94,6 +94,7 @@ class AdanAlgorithm(Algorithm):
             {"decays": group["weight_decay"] != 0, "no_prox": group["no_prox"]},
             {
                 "h": h,
+                "moves": is_positive(group["lr"]),
                 "keep": 1 - decay if group["no_prox"] else 1 / (1 + decay),
                 "mix1": 1 - beta1,
                 "beta2": beta2,
@@ -128,7 +129,8 @@ class AdanAlgorithm(Algorithm):
         t.add_to("S", (s * s / denominator).sum())
         t.add_to("L", s.abs().sum())
 
-        u = (m + c.beta2 * diff) / denominator
+        # The moments hold earlier rates, and would carry the weights on after the rate is 0.
+        u = (m + c.beta2 * diff) / denominator * c.moves
         if not c.decays:
             t.store(p, p - u)
         else:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
+from torch import Tensor
 
 from stepfuse._language import scalars
 
@@ -42,14 +45,22 @@ class Backend:
         if self.kernels is not None:
             self.kernels.check(device, may_move=True)
 
-    def run(self, work: Work, sums: Sums) -> None:
+    def run(self, work: Work, sums: Sums, scales: Callable[[], Tensor] | None = None) -> None:
+        """Scaled rules need ``scales``, which is called once ``sums`` has the gradients' norms."""
+        with self._sorter.sorted(work) as batches:
+            if scales is not None:
+                self._run([*map(Batch.guard_alone, batches)], sums)
+                sums.set_scales(scales(), {batch.members.params[0].device for batch in batches})
+            self._run(batches, sums)
+
+    def _run(self, batches: list[Batch], sums: Sums) -> None:
         # Bookkeeping comes first, all together: between batches the cache is cold.
         accepted: dict[Driver, list[Batch]] = {}
-        for batch in self._sorter.batches(work):
+        for batch in batches:
             driver = next(driver for driver in self._drivers if driver.accepts(batch))
             accepted.setdefault(driver, []).append(batch)
-        for driver, batches in accepted.items():
-            driver.run(batches, sums)
+        for driver, some in accepted.items():
+            driver.run(some, sums)
 
     def evaluator(self, device: torch.device) -> scalars.Evaluator:
         """For the groups' running values: one kernel, where kernels are in use."""

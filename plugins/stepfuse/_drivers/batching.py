@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from operator import attrgetter, countOf, is_, itemgetter
-from typing import Any
+from operator import attrgetter, countOf, itemgetter
 
 from torch import Tensor
 
@@ -28,7 +28,6 @@ class _Sorting:
 
     batches: list[tuple[Members, Picker]]
     slots: list[Slot]
-    states: Sequence[dict[str, Any]]
     variants: list[Variant]
     grad_dtypes: list[Hashable]
     #: Of the weights and gradients, if they were all `Batch.dense`.
@@ -39,7 +38,20 @@ class Sorter:
     def __init__(self) -> None:
         self._sortings: Recent[_Sorting] = Recent()
 
-    def batches(self, work: Work) -> list[Batch]:
+    @contextmanager
+    def sorted(self, work: Work) -> Iterator[list[Batch]]:
+        """Members have their state only within this block, so that it is the user's to free."""
+        batches = self._batches(work) if work.slots else []
+        try:
+            yield batches
+        finally:
+            for batch in batches:
+                batch.members.states = ()
+
+    def end_step(self) -> None:
+        self._sortings.end_step()
+
+    def _batches(self, work: Work) -> list[Batch]:
         key, variants = (work.slots[0], len(work.slots)), [*map(_VARIANT, work.assignments)]
         tensors, sorting = [*map(_PARAM, work.slots), *work.grads], self._sortings.get(key)
         if sorting is not None and not _has_same_state(sorting, work, variants):
@@ -57,20 +69,19 @@ class Sorter:
         ):
             found = [(members, picker(places)) for members, places in _sorted(work)]
             sorting = self._sortings.keep(
-                key, _Sorting(found, [*work.slots], work.states, variants, grad_dtypes)
+                key, _Sorting(found, [*work.slots], variants, grad_dtypes)
             )
         batches = [_batch(members, pick, work) for members, pick in sorting.batches]
         sorting.forms = Forms(tensors) if all(batch.dense for batch in batches) else None
         return batches
 
-    def end_step(self) -> None:
-        self._sortings.end_step()
-
 
 def _has_same_state(sorting: _Sorting, work: Work, variants: list[Variant]) -> bool:
-    same = work.states is sorting.states or all(map(is_, work.states, sorting.states))
-    in_place = (members.has_state_in_place() for members, _ in sorting.batches)
-    return same and (sorting.slots, sorting.variants) == ([*work.slots], variants) and all(in_place)
+    if (sorting.slots, sorting.variants) != ([*work.slots], variants):
+        return False
+    for members, pick in sorting.batches:
+        members.states = pick(work.states)
+    return all(members.has_state_in_place() for members, _ in sorting.batches)
 
 
 def _batch(members: Members, pick: Picker, work: Work) -> Batch:

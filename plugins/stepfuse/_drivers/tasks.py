@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -21,13 +21,15 @@ from stepfuse._language import randomness, scalars
 from stepfuse._language.columns import Column
 from stepfuse._language.rule import Rule
 from stepfuse._language.scalars import Number
-from stepfuse._language.trace import ONE, Trace
-from stepfuse._language.values import Shape
+from stepfuse._language.trace import GRAD_SCALE, ONE, Trace
+from stepfuse._language.values import Shape, flat
 from stepfuse._state import recoding
 from stepfuse._state.blocks import Members, Slot
 from stepfuse._state.encoding import Encoded, Precision
 from stepfuse._state.forms import CORRECTED, CORRECTION
 from stepfuse._state.pieces import Holder
+
+from .sums import Sums
 
 #: Given some parameters and a random key for each, the stack for a `Trace.supplied` value.
 Supply: TypeAlias = Callable[[Sequence[Tensor], list[int]], Tensor]
@@ -82,6 +84,11 @@ class Variant:
     def trace(self, shape: Shape, dtype: torch.dtype, sharded: bool = False) -> Encoded:
         return Encoded(self.rule.trace(shape, dtype), self.precision, sharded)
 
+    @cached_property
+    def guard_alone(self) -> Assignment:
+        variant = Variant(self.rule.guard_alone(), frozenset(), Precision(), 0)
+        return variant, Coefficients({}, {}), 0
+
 
 #: What a tensor is to be updated by, and its lane of the numbers.
 Assignment: TypeAlias = tuple[Variant, Coefficients, int]
@@ -112,12 +119,16 @@ class Batch(NamedTuple):
     def part(self, some: slice) -> Batch:
         return Batch(self.members.part(some), self.grads[some], self.assignments[some], self.dense)
 
+    def guard_alone(self) -> Batch:
+        """The same tensors, to be measured and left as they are."""
+        return self._replace(assignments=[self.variant.guard_alone] * len(self.assignments))
+
     def provide(self, trace: Encoded) -> None:
         """Make the state that ``trace`` declares, from any that is in another form."""
         members, block = self.members, self.members.block
-        if trace is block.provided_for:
+        if trace is block.provided_for or trace.only_reads:
             return
-        if block.lacks(trace) or trace.corrects != (CORRECTION in block.stacks):
+        if block.lacks(trace) or trace.corrects != (CORRECTION in block.specs):
             moved = False
             for param, state, number in zip(
                 members.params, members.states, self.host_numbers(), strict=True
@@ -154,8 +165,18 @@ class Batch(NamedTuple):
         first, last = self.assignments[0], self.assignments[-1]
         return first == last and self.assignments.count(first) == len(self.assignments)
 
-    def numbers(self, trace: Trace, names: Sequence[str]) -> dict[str, Tensor]:
+    def numbers(self, trace: Trace, names: Sequence[str], sums: Sums) -> dict[str, Tensor]:
         """The numbers as tensors: shared where the tensors agree, and otherwise one for each."""
+        given = [name for name in names if name != GRAD_SCALE]
+        numbers = self._coefficients(trace, given) if given else {}
+        if GRAD_SCALE not in names:
+            return numbers
+        scales = sums.scales(self.members.indices, self.members.params[0].device)
+        return numbers | {
+            GRAD_SCALE: scales.to(trace.working_dtype).view(-1, *flat(len(trace.shape), 1))
+        }
+
+    def _coefficients(self, trace: Trace, names: Sequence[str]) -> dict[str, Tensor]:
         dtype, device = trace.working_dtype, self.members.params[0].device
         sources = [*dict.fromkeys(map(itemgetter(1), self.assignments))]
         placed = [source.placed(dtype, device) for source in sources]

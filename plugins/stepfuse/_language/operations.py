@@ -38,8 +38,6 @@ class Op(Enum):
     ZERO_UNLESS = auto()
 
     SUM = auto()
-    #: A sum that is only compared with a limit, so its last bits may depend on the batch.
-    ROUGH_SUM = auto()
     NORM = auto()
     RMS = auto()
     MEAN = auto()
@@ -71,7 +69,7 @@ POINTWISE = {
     **dict.fromkeys([Op.GREATER, Op.LESS, Op.ZERO_UNLESS], 2),
     Op.LERP: 3,
 }
-REDUCTIONS = frozenset({Op.SUM, Op.ROUGH_SUM, Op.NORM, Op.RMS, Op.MEAN, Op.AXIS_MEAN})
+REDUCTIONS = frozenset({Op.SUM, Op.NORM, Op.RMS, Op.MEAN, Op.AXIS_MEAN})
 #: The reductions that add up squares and take the root, and those that divide by the count.
 SQUARED = frozenset({Op.NORM, Op.RMS})
 AVERAGED = frozenset({Op.MEAN, Op.AXIS_MEAN, Op.RMS})

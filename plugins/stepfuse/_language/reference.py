@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import blocking
 from .operations import Op
-from .trace import ONE, SKIPPED, StateKey, Trace
+from .trace import GRAD_NORM, ONE, SKIPPED, StateKey, Trace
 from .values import Value, in_order
 
 _FUNCTIONS: dict[Op, Callable[..., Tensor]] = {
@@ -35,7 +35,6 @@ _FUNCTIONS: dict[Op, Callable[..., Tensor]] = {
     Op.BINADE: blocking.binade,
     Op.ZERO_UNLESS: lambda x, keep: torch.where(keep > 0, x, 0),
     Op.SUM: torch.sum,
-    Op.ROUGH_SUM: torch.sum,
     Op.NORM: lambda x: x.square().sum().sqrt(),
     Op.RMS: lambda x: x.square().mean().sqrt(),
     Op.MEAN: torch.mean,
@@ -91,7 +90,11 @@ def interpret(
             after[old.detail] = known[new].expand(old.shape)
             if (run := trace.states[old.detail].run) is not None:
                 after[old.detail] = blocking.pack_scales(known[new][None], run).double()
-    sums = dict.fromkeys(trace.sums, 0.0) | {SKIPPED: float(not holds(trace.healthy))}
+    sums = dict.fromkeys([SKIPPED, *trace.sums], 0.0)
+    if SKIPPED in trace.sums and not holds(trace.healthy):
+        sums[SKIPPED] = 1.0
+    elif GRAD_NORM in trace.sums:
+        sums[GRAD_NORM] = float(known[trace.sums[GRAD_NORM]])
     for name, share, when in trace.shares:
         sums[name] += float(known[share]) if holds(when) else 0.0
     shaped = {key: x.reshape(trace.states[key].saved_shape) for key, x in after.items()}

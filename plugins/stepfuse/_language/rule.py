@@ -30,6 +30,8 @@ class Rule:
     #: The sums that it may add to.
     sums: tuple[str, ...] = ()
     guard: bool = False
+    #: As `Trace` takes it.
+    scaled: bool = False
 
     def __hash__(self) -> int:
         """Equal rules share their kernels, between optimizers too."""
@@ -37,7 +39,7 @@ class Rule:
 
     def trace(self, shape: Shape, dtype: torch.dtype) -> Trace:
         """What it does to a tensor like this. Raises `RuleError` if that makes no sense."""
-        trace = Trace(shape, dtype, self.guard)
+        trace = Trace(shape, dtype, self.guard, self.scaled)
         numbers = {name: trace.number(name) for name in self.numbers}
         if self.formulas(trace, _Coefficients(**self.flags, **numbers)) is not None:
             raise RuleError(
@@ -46,3 +48,11 @@ class Rule:
             )
         verify(trace, self.numbers, self.sums)
         return trace
+
+    def guard_alone(self) -> Rule:
+        """The pass that must come before a scaled rule. It changes nothing."""
+        return Rule(_nothing, {}, (), self.sums, guard=True)
+
+
+def _nothing(t: Trace, c: Any) -> None:
+    pass

@@ -159,6 +159,13 @@ def where(condition: Scalar, then: Number, otherwise: Number) -> Scalar:
     return Scalar(ScalarOp.WHERE, condition, then, otherwise)
 
 
+def is_positive(number: Number) -> Number:
+    """1 or 0. A number that the host knows gives another."""
+    if isinstance(number, int | float):
+        return float(number > 0)
+    return where(scalar(number) > 0, 1.0, 0.0)
+
+
 def total(numbers: Sequence[Scalar]) -> Scalar:
     """The sum of all the lanes of all the numbers."""
     terms = [x if x.lanes == 1 else Scalar(ScalarOp.TOTAL, x) for x in numbers]

@@ -19,8 +19,12 @@ StateKey: TypeAlias = str | tuple[str, int]
 
 #: The sum in which the guard counts the tensors that it skips.
 SKIPPED = "nonfinite"
+#: Where the guard notes a gradient's norm. That means nothing for a tensor that it skips.
+GRAD_NORM = "grad norm"
 #: A number that every rule has.
 ONE = "one"
+#: In a scaled trace, the tensor's own number that its gradient is multiplied by. 0 skips it.
+GRAD_SCALE = "grad scale"
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -84,9 +88,10 @@ class Trace:
 
     With ``guard``, a gradient that is not finite reads as zero, and nothing is stored or
     added to a sum for that tensor. So a rule must stay finite on a zero gradient.
+    If it is ``scaled``, the guard has made its pass already, and `GRAD_SCALE` has the verdict.
     """
 
-    def __init__(self, shape: Shape, dtype: torch.dtype, guard: bool) -> None:
+    def __init__(self, shape: Shape, dtype: torch.dtype, guard: bool, scaled: bool = False) -> None:
         self.true_shape = shape
         self.shape = shape or (1,)
         self.dtype = dtype
@@ -100,18 +105,24 @@ class Trace:
         self.param = Value(Op.PARAM, (), self.shape)
         self.grad = Value(Op.GRAD, (), self.shape)
         self.healthy: Value | None = None
+        #: A rule clears this if the user has chosen the dtype of its sampled state.
+        self.narrows = True
         #: Set by an encoding: whether the weights are rounded stochastically as they are stored,
         #: and the sets of axes that decided where its blocks lie.
         self.stochastic = False
         self.blocked_by: frozenset[frozenset[int]] = frozenset()
         self._leaves: dict[StateKey, Value] = {}
         self._conditions: dict[Value, Value] = {}
-        if guard:
-            # A sum is the cheapest pass, and also shows entries whose squares would overflow.
-            total = Value(Op.ROUGH_SUM, (self.grad,), flat(len(self.shape), 1))
-            self.healthy = total.abs() < math.sqrt(torch.finfo(self.working_dtype).max) / 16
+        if scaled:
+            scale = self.number(GRAD_SCALE)
+            self.healthy = scale > 0
+            self.grad = pointwise(Op.ZERO_UNLESS, self.grad, self.healthy) * scale
+        elif guard:
+            # Unlike a sum, whose terms may cancel, a norm shows all that would overflow if squared.
+            norm = self.grad.norm()
+            self.healthy = norm < math.sqrt(torch.finfo(self.working_dtype).max) / 16
             self.grad = pointwise(Op.ZERO_UNLESS, self.grad, self.healthy)
-            self.sums[SKIPPED] = 1 - self.healthy
+            self.sums = {SKIPPED: 1 - self.healthy, GRAD_NORM: norm}
 
     def number(self, name: str) -> Value:
         """A coefficient that may change from step to step."""
@@ -159,8 +170,8 @@ class Trace:
             return self.state(key, dtype, start=start)
         sample = self.param.every(stride)
         narrow = self.dtype if callable(start) else torch.bfloat16  # a copy of weights stays exact
-        spec = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride, narrow=narrow)
-        return self._declare(Op.STATE, key, spec)
+        spec = StateSpec(sample.shape, (sample.size,), dtype, start, stride=stride)
+        return self._declare(Op.STATE, key, replace(spec, narrow=narrow) if self.narrows else spec)
 
     def scalar_state(self, key: str, start: float = 0.0) -> Value:
         spec = StateSpec(flat(len(self.shape), 1), (), self.working_dtype, start, scalar=True)
@@ -200,6 +211,11 @@ class Trace:
     def if_healthy(self, value: Value) -> Value:
         """``value``, or 0 for a tensor that the guard skips."""
         return value if self.healthy is None else value * self.healthy
+
+    @property
+    def only_reads(self) -> bool:
+        """Then it has no say in how state is kept."""
+        return not (self.stores or self.states)
 
     def results(self) -> list[Value]:
         """The values that a driver needs. The rest of the graph is what these are made from."""

@@ -10,7 +10,7 @@ import torch
 from .domains import SCALAR, Domain, domains, whole_domain
 from .operations import LEAVES, POINTWISE, REDUCTIONS, Op, RuleError
 from .printer import Listing
-from .trace import ONE, Trace
+from .trace import GRAD_SCALE, ONE, Trace
 from .values import Value, in_order, operands
 
 _OPERANDS = {**POINTWISE, **dict.fromkeys(LEAVES, 0), **dict.fromkeys([*REDUCTIONS, Op.SAMPLE], 1)}
@@ -46,7 +46,7 @@ def _faults_of_form(trace: Trace, value: Value, numbers: Collection[str]) -> Ite
     for arg in value.args:
         if not isinstance(arg, Value | int | float) or (isinstance(arg, float) and math.isnan(arg)):
             yield f"has the operand {arg!r}. Pass it to the rule as one of its numbers."
-    if op is Op.NUMBER and value.detail != ONE and value.detail not in numbers:
+    if op is Op.NUMBER and value.detail not in (ONE, GRAD_SCALE, *numbers):
         yield "is not among the rule's numbers."
     if op in (Op.STATE, Op.BUFFER) and value.detail not in trace.states:
         yield "was declared for another tensor."

@@ -13,7 +13,7 @@ from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
 from .cohorts import Cohort, Memory
-from .part import Part
+from .part import Average, Part
 from .run import Group, Run
 
 #: Each group's total of each sum that the rule adds to.
@@ -59,6 +59,12 @@ class Algorithm:
         """The open step's rate, for a log: a number, or a new tensor."""
         factors = (group[key] for part in self.parts for key in part.rate_factors)
         return math.prod(factors, start=1.0) * group["lr"]
+
+    def why_momentum_is_fixed(self, group: Group) -> str | None:
+        """If no scheduler may change ``betas[0]``: the rest of a sentence about the optimizer."""
+        if any(isinstance(part, Average) and part.applies_to(group) for part in self.parts):
+            return "needs one betas[0] throughout, to find its average"
+        return None
 
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> Hashable:
         """Whatever sets this tensor's coefficients apart in its group, such as its step count."""

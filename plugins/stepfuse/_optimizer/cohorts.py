@@ -77,15 +77,12 @@ class Cohort(dict[str, Any]):
                 self._memory.agreed.add(key)
         return self._read[key]
 
-    def write_back(
-        self, device: torch.device, evaluator: Evaluator, inner: Collection[str]
-    ) -> None:
-        """A `Scalar` becomes a 0-d tensor in each group.
+    def evaluate(self, device: torch.device, evaluator: Evaluator, inner: Collection[str]) -> None:
+        """A `Scalar` becomes a 0-d tensor for each group. This may fail, and `write_back` not.
 
         Making those is slow, so among many groups the values in ``inner``, which are no use to a
         trainer, are overwritten. Any other tensor that was read from a group stays as it was.
         """
-        values = dict(self)
         if formulas := {key: x for key, x in self.items() if isinstance(x, Scalar)}:
             matrix = scalars.evaluate([*formulas.values()], device, evaluator)
             vectors = matrix.T.contiguous().unbind() if len(matrix) > 1 else ()
@@ -94,14 +91,16 @@ class Cohort(dict[str, Any]):
             ):
                 if formula.lanes == 1:
                     formula.become(first)
-                    values[key] = first
+                    self[key] = first
                 else:
                     formula.become(vectors[at])
                     elements = self._elements(key, vectors[at], key in inner)
-                    values[key] = Column([*elements], self.places)
+                    self[key] = Column([*elements], self.places)
                     if key in self._vectors and elements is self._vectors[key][0]:
-                        del values[key]  # the groups have these already
-        for key, value in values.items():
+                        del self[key]  # the groups have these already
+
+    def write_back(self) -> None:
+        for key, value in self.items():
             each = value.numbers if isinstance(value, Column) else repeat(value)
             for group, own in zip(self._groups, each, strict=False):
                 group[key] = own

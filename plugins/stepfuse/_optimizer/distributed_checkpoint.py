@@ -21,7 +21,7 @@ from stepfuse._torch import is_sharded, local
 from .algorithm import Algorithm
 from .declared import Declared
 
-_AS_IN_FORMAT_1 = {"state_bits": (None,), "weight_bits": (None, 16)}
+_AS_IN_FORMAT_1 = {"state_bits": (None,), "weight_bits": (None, 16), "max_grad_norm": (None, 0)}
 
 
 def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ class Monitor:
 
     def __init__(self, run: Run, parts: Sequence[Part], logs_findings: bool) -> None:
         self._run, self._parts, self._logs_findings = run, parts, logs_findings
+        self._expects_overflows = False
         self.restart(skipped=0.0)
 
     def restart(self, skipped: float) -> None:
@@ -55,7 +56,9 @@ class Monitor:
         if self._stretch is not None:
             self._stretch.watch(lambda _: False)
 
-    def end_step(self) -> None:
+    def end_step(self, expects_overflows: bool) -> None:
+        """A loss scale is meant to overflow now and then, so only a run of those is reported."""
+        self._expects_overflows = expects_overflows
         self._steps += 1
         if self._steps % PERIOD == PERIOD - 1 and self._stretch is not None:
             self._stretch.watch(self._is_averaged)
@@ -86,6 +89,8 @@ class Monitor:
 
     def report_skipped(self, count: float | None = None) -> None:
         """Warn of updates that the guard has newly skipped. Without ``count``, reads the device."""
+        if self._expects_overflows:
+            return
         if count is None:
             if self._run.device.type == "meta":
                 return
@@ -111,7 +116,8 @@ class Monitor:
         self._bad_periods = self._bad_periods + 1 if fresh > 0 else 0
         trained = sum(param.requires_grad for param in self._run.params())
         share = fresh / (PERIOD * max(1, trained))
-        if share >= 0.1 or self._bad_periods > 1:
+        many = share >= (0.5 if self._expects_overflows else 0.1)
+        if many or (self._bad_periods > 1 and not self._expects_overflows):
             logger.error(
                 "%s: gradients keep being NaN or infinite. %.0f tensor updates (%.3g %%) were "
                 "skipped in the last %d steps, and nothing is learnt from those. Stop the run and "
@@ -119,7 +125,7 @@ class Monitor:
                 *(self._run.name, fresh, 100 * share, PERIOD),
             )
         self.report_skipped(count)
-        return share >= 0.1
+        return many
 
     def _unmoved(self, readings: list[Reading]) -> Iterator[Finding]:
         """Weights that had a gradient and a rate, and yet are as they were."""

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Size, Tensor
 from torch.utils.hooks import RemovableHandle
 
+from stepfuse._torch import hooks_after
+
 from .run import Run
 from .step import Gradients
 
@@ -74,6 +76,9 @@ class Hooks:
 
         self._hook = hook
         self._handles: dict[int, RemovableHandle] = {}
+        self._passed_on: list[Tensor] = []
+        #: Set once the trainer is known to update tensors in hooks of its own.
+        self.give_way = False
 
     def __contains__(self, param: Any) -> bool:
         return id(param) in self._handles
@@ -83,8 +88,23 @@ class Hooks:
             if param.requires_grad and param not in self:
                 self._handles[id(param)] = param.register_post_accumulate_grad_hook(self._hook)
 
+    def due(self, arrived: Tensor | None = None) -> list[Tensor]:
+        """The parameters whose gradients may be taken now. Later hooks have their turn first."""
+        due, self._passed_on = self._passed_on, []
+        if arrived is not None:
+            later = hooks_after(arrived, self._hook)
+            self.give_way |= any(map(_steps, later))
+            (self._passed_on if later else due).append(arrived)
+        return [] if self.give_way else due
+
     def remove(self) -> None:
         while self._handles:
             self._handles.popitem()[1].remove()
 
     __del__ = remove
+
+
+def _steps(hook: Any) -> bool:
+    """A trainer's hook does not step while gradients accumulate, and by then ours would have."""
+    names = getattr(getattr(hook, "__code__", None), "co_names", ())
+    return "step_param" in names or "step_parameter" in names

@@ -11,9 +11,11 @@ from torch import Tensor
 from stepfuse._state.checkpoint import map_tensors
 
 from .algorithm import Algorithm
+from .clipping import CLIPPED_STEPS, Clipping
 from .declaration import Declaration
 from .health import Monitor
 from .modes import Modes
+from .options import LIMIT
 from .run import Group
 
 T = TypeVar("T")
@@ -22,9 +24,11 @@ T = TypeVar("T")
 class Controls:
     """What a host may ask of its optimizer, beyond the public methods."""
 
-    def __init__(self, algorithm: Algorithm, modes: Modes, monitor: Monitor) -> None:
+    def __init__(
+        self, algorithm: Algorithm, modes: Modes, monitor: Monitor, clipping: Clipping
+    ) -> None:
         self._algorithm, self._run = algorithm, algorithm.run
-        self._modes, self._monitor = modes, monitor
+        self._modes, self._monitor, self._clipping = modes, monitor, clipping
 
     @property
     def optimizer(self) -> Any:
@@ -49,6 +53,19 @@ class Controls:
     def rate(self, group: Group) -> float | Tensor:
         """The rate that the open step applies to a group. Nothing is read from the device."""
         return self._algorithm.rate(group)
+
+    @property
+    def counts_clipping(self) -> bool:
+        """Whether ``clipped_steps`` means anything."""
+        return CLIPPED_STEPS in self._run.groups[0]
+
+    def clip_to(self, limit: float | None) -> None:
+        """Clip by the host's own setting, where 0 is no limit. None goes back to the option."""
+        self._clipping.host_limit = LIMIT("max_grad_norm", limit)
+
+    def note_clipping(self, norm: Tensor, limit: float) -> None:
+        """The host has clipped this step's gradients itself, and found this norm before it did."""
+        self._clipping.note_host_clipping(norm, limit)
 
     def state_bytes(self) -> int:
         tensors: list[Tensor] = []
@@ -91,7 +108,7 @@ class Host:
     #: For users who read a log: diagnoses go there, instead of being warnings.
     logs_findings: ClassVar[bool] = False
     #: Whether `admits` averages each gradient over the ranks.
-    averages_gradients: ClassVar[bool] = False
+    averages_gradients = False
     #: Where the training weights wait during evaluation. None is beside the parameters.
     spare_device: ClassVar[str | None] = None
     #: The topics of warnings that the host gives in its own words.

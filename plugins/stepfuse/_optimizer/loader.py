@@ -9,7 +9,7 @@ from typing import Any
 from stepfuse._state import loading, migrations
 from stepfuse._state.loading import SavedGroup
 
-from . import distributed_checkpoint
+from . import clipping, distributed_checkpoint
 from .algorithm import Algorithm
 from .declaration import Declaration
 from .declared import Declared
@@ -31,6 +31,14 @@ class Loader:
         self, state_dict: dict[str, Any], own: list[Group], announce: bool = True
     ) -> list[SavedGroup]:
         """Saved state in today's form, once it is known to fit ``own``. Changes nothing else."""
+        groups = self._converted(state_dict, own, announce)
+        for entry in (entry for group in groups for entry in group.entries):
+            loading.check_finite(entry)
+        return groups
+
+    def _converted(
+        self, state_dict: dict[str, Any], own: list[Group], announce: bool = True
+    ) -> list[SavedGroup]:
         declaration, algorithm = self._declaration, self._algorithm
         groups = loading.paired(state_dict, own, self._asked)
         if algorithm.published and all(_takes_over(declaration, group) for group in groups):
@@ -48,6 +56,7 @@ class Loader:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
             migrations.upgrade(group)
+            clipping.resume(group)
             loading.complete(group, algorithm.running, checks)
             group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})
             for part in algorithm.parts:
@@ -69,7 +78,7 @@ class Loader:
         """For an optimizer that an earlier release pickled."""
         run = self._algorithm.run
         saved = {"state": run.optimizer.state, "param_groups": run.groups}
-        for own, group in zip(run.groups, self.fitted(saved, run.groups), strict=True):
+        for own, group in zip(run.groups, self._converted(saved, run.groups), strict=True):
             own.update(group.values)
             run.optimizer.state.update({param: state for param, _, state in group.entries})
 

@@ -74,8 +74,8 @@ class Modes:
                 self.average.show_average(group, spare_device)
                 group["train_mode"] = False
 
-    def note_load(self) -> None:
-        self._loaded_in_eval, self._known_to_train = not self.training, False
+    def note_load(self, undone: bool = False) -> None:
+        self._loaded_in_eval, self._known_to_train = not (self.training or undone), False
 
     def end_step(self) -> None:
         self._known_to_train = False

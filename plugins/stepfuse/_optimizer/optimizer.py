@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from stepfuse import _torch
 from stepfuse._drivers.backend import Backend
 from stepfuse._errors import OptionError
 from stepfuse._language.trace import SKIPPED
-from stepfuse._state import checkpoint, migrations
+from stepfuse._state import checkpoint, loading, migrations
 
 from . import distributed_checkpoint, ranks, zero
+from .clipping import Clipping
 from .declaration import Declaration
+from .defaults import Defaults
 from .health import Monitor
-from .hooks import Bucket, Hooks
 from .hosting import Controls, Host
+from .intake import Intake
 from .loader import Loader
 from .modes import Modes
 from .options import Scope
@@ -40,8 +41,6 @@ class Optimizer(torch.optim.Optimizer):
     supports_memory_efficient_fp16: ClassVar[bool] = False
     #: A host's own classes set this. A host that uses ours passes itself as ``host=``.
     _host_class: ClassVar[type[Host]] = Unattended
-    _accumulating = False
-    _ranks_allow_fusing = False
 
     def __init__(self, params: ParamsT, given: dict[str, Any]) -> None:
         declaration = self.declaration
@@ -53,6 +52,8 @@ class Optimizer(torch.optim.Optimizer):
         for part in self._algorithm.parts:
             part.resolve(defaults)
         super().__init__(params, defaults)
+        self._show_defaults()
+        self._clipping.check()
         if (wrapper := _torch.constructing_zero()) is not None:
             zero.join(self._run, self._loader, self._modes, wrapper)
         self._backend.check(self._run.device)
@@ -66,44 +67,17 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if hasattr(self, "found_inf"):
-            raise RuntimeError(
-                "fused_back_pass=True cannot be used with a GradScaler: the update made during "
-                "backward used scaled gradients. Set fused_back_pass=False, or train in bfloat16."
-            )
-        with self._lock:
-            self._modes.require_training()
-            left, gradients = self._stepper.untaken(), self._bucket.drain()
-            gradients.extend(left)
-            self._stepper.update(gradients)
-            if self._run.settings["fused_back_pass"]:
-                for slot in left.slots:
-                    slot.param.grad = None
-                self._hooks.attach(slot.param for slot in left.slots)
-            self._stepper.close()
-            self._modes.end_step()
-        self._host.stepped()
+        if self._intake.step():
+            self._host.stepped()
         return loss
 
     @_torch.never_compiled
     def step_param(self, p: Tensor, group: Group | None = None) -> None:
-        """Update one tensor now, for a trainer with hooks of its own.
+        """Update one tensor now, for a trainer with hooks of its own. Ours then give way.
 
         Call `step` once per iteration as well. ``group`` is not needed: the optimizer finds it.
         """
-        if p in self._hooks:
-            raise RuntimeError(
-                "step_param was called on a parameter that this optimizer updates in its own "
-                "hook, which bypasses the trainer's clipping and accumulation. "
-                "Set fused_back_pass=False."
-            )
-        with self._lock:
-            if _torch.is_in_backward():
-                self._check_ranks_allow_fusing()
-            if p.grad is not None:
-                self._modes.require_training()
-            if taken := self._stepper.take(p):
-                self._stepper.update(taken)
+        self._intake.step_param(p)
 
     def step_parameter(self, p: Tensor, group: Group | None = None, i: int | None = None) -> None:
         """`step_param`, under the name and signature that OneTrainer calls."""
@@ -123,27 +97,60 @@ class Optimizer(torch.optim.Optimizer):
             ...         model(batch).backward()
             >>> optimizer.step()  # doctest: +SKIP
         """
-        before, self._accumulating = self._accumulating, wait
+        before, self._intake.accumulating = self._intake.accumulating, wait
         try:
             yield
         finally:
-            self._accumulating = before
+            self._intake.accumulating = before
+
+    def attach(
+        self, *, scaler: torch.amp.GradScaler | None = None, model: nn.Module | None = None
+    ) -> None:
+        """Tell a fused optimizer of the loss scale, or of the model as DDP or FSDP2 wraps it.
+
+        Call it before the first forward pass, and once for each model. Neither is saved or pickled.
+        """
+        for name, given, kind in (
+            ("scaler", scaler, torch.amp.GradScaler),
+            ("model", model, nn.Module),
+        ):
+            if given is not None and not isinstance(given, kind):
+                raise TypeError(f"{name} must be a {kind.__name__}, not {type(given).__name__}.")
+        if scaler is not None:
+            self._intake.loss_scale.attach(scaler)
+        if model is not None:
+            self._intake.attach(model)
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The last step's global norm before clipping, without any gradient that was skipped."""
+        return self._clipping.grad_norm
+
+    @property
+    def clipped_steps(self) -> Tensor:
+        """The number of steps in which clipping has scaled down any gradient."""
+        return self._clipping.clipped_steps
 
     def remove_hooks(self) -> None:
         """Stop updating during backward. `step` then does all the work."""
-        self._hooks.remove()
-        self._run.settings["fused_back_pass"] = False
-        _torch.have_scaler_announce_itself(self, False)
+        self._intake.unhook()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As torch's. It also gives up a step that an exception cut short."""
+        super().zero_grad(set_to_none)
+        self._intake.note_zero_grad()
 
     def train(self) -> None:
         """Put the training weights back, bit for bit. Matters only with an average.
 
         If this or `eval` fails, for want of memory say, either can be called afterwards.
         """
+        self._intake.recover()
         self._modes.train()
 
     def eval(self) -> None:
         """Put the weights to evaluate or save in the parameters. Matters only with an average."""
+        self._intake.recover()
         if self._host.wants_average():
             self._modes.eval()
 
@@ -161,15 +168,17 @@ class Optimizer(torch.optim.Optimizer):
                     f"Pass it to {self._run.name} itself."
                 )
         super().add_param_group(param_group)
+        loading.drop(param_group, *self._run.settings)
         try:
             self._start(param_group)
         except ValueError:
             self.param_groups.pop()
             raise
-        self._hook(param_group["params"])
+        self._intake.hook(param_group["params"])
 
     def state_dict(self) -> dict[str, Any]:
         """The state as tensors and plain values. As in torch, the tensors are live."""
+        self._intake.prepare_to_save()
         self._monitor.report_skipped()
         with self.register_state_dict_post_hook(lambda _, x: checkpoint.plain_form(x), True):
             saved = super().state_dict()
@@ -180,12 +189,13 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of saved state, with its dtypes kept, on each parameter's device.
 
-        It may be the published optimizer's. State that does not fit raises a ValueError, and
-        leaves the optimizer as it was. It loads in the mode that it was saved in, so call `train`
-        before training on.
+        It may be the published optimizer's. State that does not fit raises a ValueError. That,
+        or any other failure, leaves the optimizer as it was. It loads in the mode that it was saved
+        in, so call `train` before training on.
         """
         states: dict[Tensor, Any] = {}
-        replaced = dict(self.param_groups[0])
+        before = {"state": self.state, "param_groups": self.param_groups}
+        defaults, replaced = dict(self.defaults), dict(self.param_groups[0])
 
         # torch would cast the state to each parameter's dtype, so it gets the groups alone.
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
@@ -201,21 +211,34 @@ class Optimizer(torch.optim.Optimizer):
             for name in self.declaration.names(Scope.SHARED):
                 self.defaults[name] = self.param_groups[0][name]
 
-        with (
-            self.register_load_state_dict_pre_hook(withhold),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-        self._modes.note_load()
-        self._host.loaded(replaced)
+        self._intake.recover()
+        try:
+            with (
+                self.register_load_state_dict_pre_hook(withhold),
+                self.register_load_state_dict_post_hook(install, prepend=True),
+            ):
+                super().load_state_dict(state_dict)
+            self._modes.note_load()
+            self._host.loaded(replaced)
+        except BaseException:
+            if self.state is not before["state"]:
+                self.defaults.update(defaults)
+                self.__setstate__(before)
+                self._modes.note_load(undone=True)
+            raise
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), migrations.PICKLED_SETTINGS: dict(self._run.settings)}
+        self._intake.prepare_to_save()
+        # pickle writes the whole of a stack for each view of it.
+        state, groups = checkpoint.unstacked(self.state, self.param_groups)
+        pickled = {"defaults": dict(self.defaults), "state": state, "param_groups": groups}
+        return {**pickled, migrations.PICKLED_SETTINGS: dict(self._run.settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch calls this from load_state_dict too, where the hooks must stay.
         settings = migrations.take_settings(state) if migrations.PICKLED_SETTINGS in state else None
         super().__setstate__(state)
+        loading.drop(self.defaults, "differentiable")  # torch adds it, and few classes take it
         if settings is not None:
             # An earlier release's pickle lacks the options that came after it.
             defaults = self.declaration.defaults(Scope.GROUP, Scope.SHARED)
@@ -223,29 +246,32 @@ class Optimizer(torch.optim.Optimizer):
                 group.update(defaults | group)
             settings = self.declaration.defaults(Scope.OPTIMIZER) | settings
             self._assemble(self._host_class(), settings, asked={})
+            self._show_defaults()
             if any(x["format_version"] != migrations.FORMAT_VERSION for x in self.param_groups):
                 self._loader.upgrade_in_place()
-            self._hook(self._run.params())
+            self._intake.hook(self._run.params())
         self._stepper.restart()
-        self._bucket.drain()
+        self._intake.restart()
         self._monitor.restart(sum(float(group[SKIPPED]) for group in self.param_groups))
 
     def _assemble(self, host: Host, settings: Group, asked: Mapping[str, Any]) -> None:
         self._host = host
-        # Autograd runs each device's hooks on a thread of its own.
-        self._lock = threading.RLock()
         self._run = Run(self, self.declaration.name, settings, host.covers)
         self._algorithm = self.declaration.algorithm(self._run)
         self._backend = Backend(settings["backend"])
         self._monitor = Monitor(self._run, self._algorithm.parts, host.logs_findings)
-        self._stepper = Stepper(self._algorithm, self._backend, self._monitor)
+        self._clipping = Clipping(self._run)
+        self._stepper = Stepper(self._algorithm, self._backend, self._monitor, self._clipping)
         self._modes = Modes(self._algorithm, host.spare_device)
         self._loader = Loader(self.declaration, self._algorithm, asked)
-        self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(self._run)
-        _torch.have_scaler_announce_itself(self, settings["fused_back_pass"])
+        self._intake = Intake(self._run, host, self._stepper, self._modes)
         #: For a callback, which meets the optimizer when it is built. Not public either.
-        self.controls = Controls(self._algorithm, self._modes, self._monitor)
+        self.controls = Controls(self._algorithm, self._modes, self._monitor, self._clipping)
         host.connect(self.controls)
+
+    def _show_defaults(self) -> None:
+        """With the settings, so that ``type(o)(params, **o.defaults)`` is the same optimizer."""
+        self.defaults = Defaults(self.defaults | self._run.settings, self._algorithm)
 
     def _start(self, group: Group) -> None:
         for param in group["params"]:
@@ -260,32 +286,3 @@ class Optimizer(torch.optim.Optimizer):
         group.update(algorithm=self._run.name, format_version=migrations.FORMAT_VERSION)
         group[SKIPPED] = 0.0
         ranks.admit(self._algorithm, group, self.supports_flat_params)
-
-    def _hook(self, params: list[Tensor]) -> None:
-        if self._run.settings["fused_back_pass"]:
-            self._hooks.attach(params)
-
-    @_torch.never_compiled
-    def _on_gradient(self, param: Tensor) -> None:
-        with self._lock:
-            self._collect(param)
-
-    def _collect(self, param: Tensor) -> None:
-        if self._accumulating or not self._host.admits(param):
-            return
-        if not self._host.averages_gradients:
-            self._check_ranks_allow_fusing()
-        self._modes.require_training()
-        if not (taken := self._stepper.take(param)):
-            raise RuntimeError(
-                "Another hook took this gradient first. If it is an earlier optimizer's, call "
-                "remove_hooks() on that one; if it is the trainer's, set fused_back_pass=False."
-            )
-        param.grad = None
-        if full := self._bucket.add(taken):
-            self._stepper.update(full)
-
-    def _check_ranks_allow_fusing(self) -> None:
-        if not self._ranks_allow_fusing:
-            ranks.refuse_updates_in_backward(self._run.params())
-            self._ranks_allow_fusing = True

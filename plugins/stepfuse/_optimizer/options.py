@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypedDict, TypeVar, cast, get_args, get_type_
 
 from stepfuse._drivers.backend import BACKENDS
 
-from .ranges import Check, bits, flag, integer, one_of, optional
+from .ranges import Check, bits, flag, integer, number, one_of, optional
 
 T = TypeVar("T")
 
@@ -43,6 +43,7 @@ def ignored(default: T, reason: str) -> T:
     return option(default, optional(flag), f"Has no effect: {reason}", Scope.IGNORED)
 
 
+LIMIT = optional(number("a number, 0 or more", lambda x: x >= 0))
 STOCHASTIC_ROUNDING = option(True, flag, "Round half-precision weights stochastically.")
 MIN_8BIT_SIZE = option(0, integer(0), "Tensors with fewer elements ignore state_bits=8.")
 FUSED_BACK_PASS = option(
@@ -72,6 +73,16 @@ class KeywordOptions(TypedDict, total=False):
             bits(16, 24),
             "24 gives each half-precision weight a byte of correction, and is the default with "
             "Schedule-Free. On loading, a value that is given replaces the saved one.",
+        ),
+    ]
+    max_grad_norm: Annotated[
+        float | None,
+        option(
+            None,
+            LIMIT,
+            "Clip the global norm of the gradients to this, inside backward too. 0 does not clip. "
+            "On loading, a value that is given replaces the saved one.",
+            Scope.SHARED,
         ),
     ]
     seed: Annotated[int, option(0, integer(), "Keys every random draw.")]

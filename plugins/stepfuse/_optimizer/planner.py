@@ -25,13 +25,18 @@ class Planner:
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm, self._run = algorithm, algorithm.run
         self._variants: dict[Hashable, Variant] = {}
+        self._scaled = False
         self.begin_step()
 
     def begin_step(self) -> None:
         self._known: dict[Hashable, dict[int, Assignment]] = defaultdict(dict)  # by phase and group
         self._rates: list[tuple[Sequence[int], list[Any]]] = []
 
-    def assign(self, slots: Sequence[Slot], states: Sequence[dict[str, Any]]) -> list[Assignment]:
+    def assign(
+        self, slots: Sequence[Slot], states: Sequence[dict[str, Any]], scaled: bool
+    ) -> list[Assignment]:
+        """``scaled`` must be the same throughout a step."""
+        self._scaled = scaled
         places = [*map(attrgetter("group"), slots)]
         phases = self._phases(places, slots, states)
         wanted: dict[Hashable, set[int]] = defaultdict(set)
@@ -98,9 +103,9 @@ class Planner:
         # A driver may make a call for each value of a host number.
         host_numbers = frozenset(on_host if len(self._run.groups) <= _FEW else ())
         rest = (host_numbers, Precision.of(group, self._run.defaults), group["seed"])
-        guard = group["skip_nonfinite"]
+        guard = (group["skip_nonfinite"], self._scaled)
         key = (*flags.items(), *numbers, guard, rest)
         if key not in self._variants:
-            rule = Rule(algorithm.rule, flags, tuple(numbers), algorithm.sums, guard)
+            rule = Rule(algorithm.rule, flags, tuple(numbers), algorithm.sums, *guard)
             self._variants[key] = Variant(rule, *rest)
         return self._variants[key]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
@@ -19,10 +20,15 @@ from .algorithm import Algorithm
 from .declared import Declared
 from .run import Group
 
-_NOT_IN_BACKWARD = (
-    "Parameters cannot be updated during backward under {}, which has not yet averaged their "
-    "gradients over the ranks. Set fused_back_pass=False, and call step()."
-)
+_FIXES = {
+    "DistributedDataParallel": (
+        "Use fused_back_pass=True and no hooks of your own, and call optimizer.attach(model=model) "
+        "before the first forward pass. Or set fused_back_pass=False, and call step()."
+    ),
+    "FullyShardedDataParallel": (
+        "Use torch.distributed.fsdp.fully_shard, or set fused_back_pass=False and call step()."
+    ),
+}
 
 
 def has_several_ranks() -> bool:
@@ -36,8 +42,6 @@ def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> Non
     name, sharded = run.name, [*filter(is_sharded, group["params"])]
     for param in sharded:
         shard_of(param)
-    if sharded and run.settings["fused_back_pass"]:
-        raise OptionError(_NOT_IN_BACKWARD.format("FSDP"))
     declared = Declared(algorithm, group)
     if any(
         algorithm.has_occasional_calls or needs_whole_tensors(declared.trace(Entry(param, 0, {})))
@@ -54,20 +58,41 @@ def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> Non
                 f"{name} needs each tensor's shape, and these parameters are flat shards. "
                 "Use torch.distributed.fsdp.fully_shard, or DDP."
             )
+        if run.settings["fused_back_pass"] and any(map(is_flat_shard, group["params"])):
+            raise OptionError(
+                "fused_back_pass=True cannot be used on flat shards, such as those of "
+                f"FullyShardedDataParallel. {_FIXES['FullyShardedDataParallel']}"
+            )
+        run.has_flat_shards = has_several_ranks()
         if algorithm.sums and has_several_ranks():
             run.sum_over_ranks = dist.all_reduce
 
 
-def refuse_updates_in_backward(params: Sequence[Tensor]) -> None:
-    """Where gradients are averaged over the ranks only when backward ends."""
-    engine = None
-    if any(is_sharded(param) or is_flat_shard(param) for param in params):
-        engine = "FSDP"
-    elif has_several_ranks():
-        # DDP leaves no mark on the parameters, so its instances are looked for. This is done once.
-        ours = set(map(id, params))
-        models = (x for x in gc.get_objects() if issubclass(type(x), DistributedDataParallel))
-        if any(id(param) in ours for model in models for param in model.parameters()):
-            engine = "DistributedDataParallel"
-    if engine:
-        raise RuntimeError(_NOT_IN_BACKWARD.format(engine))
+def replicas_among(objects: Iterable[Any], params: Sequence[Tensor]) -> list[Any]:
+    """The DistributedDataParallel models that have any of these parameters."""
+    ours = set(map(id, params))
+    models = (x for x in objects if issubclass(type(x), DistributedDataParallel))
+    return [model for model in models if not ours.isdisjoint(map(id, model.parameters()))]
+
+
+def refuse_updates_in_backward(params: Sequence[Tensor], attached: Container[Any]) -> None:
+    """Where gradients are not final when their hooks run."""
+    if any(map(is_flat_shard, params)):
+        raise not_in_backward("FullyShardedDataParallel")
+    sharded: list[Any] = [*filter(is_sharded, params)]
+    if any(param.device.type != param.device_mesh.device_type for param in sharded):
+        raise RuntimeError(
+            "Parameters cannot be updated during backward under FSDP's CPUOffloadPolicy, which is "
+            "still copying their gradients. Drop that, or set fused_back_pass=False."
+        )
+    # DDP leaves no mark on the parameters, so its instances are looked for. This is done once.
+    found = replicas_among(gc.get_objects(), params) if has_several_ranks() else ()
+    if any(model not in attached for model in found):
+        raise not_in_backward("DistributedDataParallel")
+
+
+def not_in_backward(engine: str) -> RuntimeError:
+    return RuntimeError(
+        f"Parameters cannot be updated during backward under {engine}, which has not yet averaged "
+        f"their gradients over the ranks. {_FIXES[engine]}"
+    )

@@ -30,12 +30,13 @@ class Run:
     ) -> None:
         self._optimizer, self._covered = weakref.ref(optimizer), covered
         self.name = name
-        #: The options that are not in the groups.
+        #: The options that are not in the groups. The optimizer's ``defaults`` show them too.
         self.settings = settings
         #: The ZeroRedundancyOptimizer that this is one rank's share of.
         self.zero: Any = None
         #: Where each rank updates tensors of its own: sums a tensor over the ranks, in place.
         self.sum_over_ranks: Callable[[Tensor], object] | None = None
+        self.has_flat_shards = False
         self.flattening = Flattening(name)
         #: What an algorithm has worked out for the open step, and need not work out again.
         self.this_step: dict[str, Any] = {}
@@ -68,6 +69,9 @@ class Run:
     def params_of_all_ranks(self) -> list[list[Tensor]]:
         """Each group's parameters, with those that other ranks update."""
         return [*map(itemgetter("params"), (self.zero or self.optimizer).param_groups)]
+
+    def stop_fusing(self) -> None:
+        self.settings["fused_back_pass"] = self.defaults["fused_back_pass"] = False
 
     def warn(self, topic: str, message: str) -> None:
         """Unless the host tells its users about ``topic`` itself."""

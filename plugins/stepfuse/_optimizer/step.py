@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 import weakref
 from collections.abc import Sequence
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import attrgetter, countOf, is_, is_not
 from typing import Any, NamedTuple
 
@@ -18,10 +18,11 @@ from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Work
 from stepfuse._language.scalars import Scalar, scalar
 from stepfuse._language.trace import SKIPPED
-from stepfuse._state.blocks import Slot
+from stepfuse._state.blocks import Picker, Slot, picker
 from stepfuse._torch import is_sharded
 
 from .algorithm import Algorithm
+from .clipping import Clipping, Scaling
 from .cohorts import Cohort, all_together
 from .health import Monitor
 from .planner import Planner
@@ -48,9 +49,11 @@ class Gradients(NamedTuple):
 class Stepper:
     """A step is open until `close`. In it, each tensor may be taken and updated once."""
 
-    def __init__(self, algorithm: Algorithm, backend: Backend, monitor: Monitor) -> None:
+    def __init__(
+        self, algorithm: Algorithm, backend: Backend, monitor: Monitor, clipping: Clipping
+    ) -> None:
         self._algorithm, self._run = algorithm, algorithm.run
-        self._backend, self._monitor = backend, monitor
+        self._backend, self._monitor, self._clipping = backend, monitor, clipping
         self._planner = Planner(algorithm)
         self.restart()
 
@@ -60,9 +63,42 @@ class Stepper:
         self._params: list[Tensor] = []
         self._sizes: list[int] = []
         self._rows, self._has_empty_tensors = 0, False
-        self._found: tuple[list[Any], list[dict[str, Any]]] = ([], [])
+        self._found: tuple[list[Any], Picker] = ([], list)
         self._backend.restart()
         self._open()
+
+    def _open(self) -> None:
+        #: Whether `begin` has been called in this step, and whether any tensor may have changed.
+        self.has_begun = self.has_updated = False
+        self._taken: dict[Slot, weakref.ref[Tensor]] = {}
+        self._starting: list[Tensor] = []
+        self._sums = Sums(self._algorithm.sums)
+        self._scaling: Scaling | None = None
+        self._planner.begin_step()
+        self._run.this_step.clear()
+
+    def abandon(self) -> None:
+        """Give up the open step, in which anything may have failed. Updates that it made stay."""
+        for param in self._starting:  # their state may be half made
+            self._run.optimizer.state.pop(param, None)
+        self._monitor.expect_edits()
+        self.restart()
+
+    @property
+    def has_taken(self) -> bool:
+        return bool(self._taken)
+
+    @property
+    def slots(self) -> list[Slot]:
+        if not self._taken:
+            self._number_parameters()
+        return [*self._slots.values()]
+
+    def begin(self, exact: bool, loss_scale: Tensor | None) -> None:
+        """Call before a step's first `update`. It is ``exact`` if that will be its only one."""
+        self._sums.rows = self._rows
+        self._scaling = self._clipping.scaling(self._sums, exact, loss_scale)
+        self.has_begun = True
 
     def take(self, param: Tensor) -> Gradients | None:
         """Claim one parameter's gradient for this step, if it has one."""
@@ -92,44 +128,59 @@ class Stepper:
 
     @torch.no_grad()
     def update(self, gradients: Gradients) -> None:
-        run = self._run
-        _refuse_capture(run.name)
-        if countOf(map(_LAYOUT, gradients.grads), torch.strided) < len(gradients.grads):
-            slot = gradients.where([x.layout is not torch.strided for x in gradients.grads]).slots[
-                0
-            ]
-            raise RuntimeError(
-                f"Parameter {slot.index} has a sparse gradient, which {run.name} "
-                "cannot use. Build its embedding with sparse=False."
-            )
+        _refuse_capture(self._run.name)
+        refuse_sparse(gradients, self._run.name)
         if self._has_empty_tensors:
             gradients = gradients.where([not slot.empty for slot in gradients.slots])
         slots, grads = gradients
         self._monitor.observe(slots, grads)
-        if not slots:
-            return
-        states = self._states_of(slots)
+        states = self._states_of(slots) if slots else []
+        self.has_updated |= bool(slots)
         if not all(states):
-            new = [slot.param for slot, state in zip(slots, states, strict=True) if not state]
+            self._starting = [x.param for x, state in zip(slots, states, strict=True) if not state]
             for part in self._algorithm.parts:
-                part.prepare(new)
+                part.prepare(self._starting)
         for state in states:
             state["step"] = state.get("step", 0) + 1
         self._sums.rows = self._rows
-        self._backend.run(
-            Work(slots, grads, states, self._planner.assign(slots, states)), self._sums
-        )
+        scales = None if self._scaling is None else self._scaling.scales
+        assignments = self._planner.assign(slots, states, scales is not None) if slots else []
+        # Even with nothing to update, as other ranks may be waiting for this one's norms.
+        self._backend.run(Work(slots, grads, states, assignments), self._sums, scales)
+        self._starting = []
 
-    def close(self) -> None:
-        run, algorithm = self._run, self._algorithm
+    def close(self) -> Tensor | None:
+        """If there was a loss scale, returns whether any gradient overflowed."""
+        run, algorithm, sums, scaling = self._run, self._algorithm, self._sums, self._scaling
         if self._planner.has_stale_rate():
             warnings.warn(
                 "The learning rate changed between backward and step(), when tensors had already "
                 "been updated with the old one. Set it before backward, or after step().",
                 stacklevel=2,
             )
-        sizes, device = [*map(len, run.params_of_all_ranks())], run.device
-        totals = self._sums.by_group(sizes, device, run.sum_over_ranks)
+        sizes = [*map(len, run.params_of_all_ranks())]
+        sums.rows = sum(sizes)
+        table = sums.table(run.device)
+        if run.sum_over_ranks is not None:
+            run.sum_over_ranks(table)
+        totals, overflowed = sums.by_group(table, sizes), None
+        if scaling is not None and scaling.loss_scale is not None:
+            # d is a ratio of sums over all tensors, and would leap if most were left out of one.
+            overflowed = sums.skipped(table).any()
+            totals[:, 1:].masked_fill_(overflowed, 0)
+        cohorts, clipped = self._advanced(totals), self._clipping.close(sums, table, scaling)
+        for cohort in cohorts:
+            cohort.write_back()
+        run.groups[0].update(clipped)
+        algorithm.memory.end_step()
+        self._backend.end_step()
+        self._open()
+        self._monitor.end_step(expects_overflows=overflowed is not None)
+        return overflowed
+
+    def _advanced(self, totals: Tensor) -> list[Cohort]:
+        """The groups' next running values, given a row of sums for each."""
+        algorithm, device = self._algorithm, totals.device
 
         def advance(groups: list[Cohort]) -> None:
             each = [_lanes(totals, group.places) for group in groups]
@@ -139,28 +190,22 @@ class Stepper:
             algorithm.close(groups, sums)
 
         inner = set(algorithm.running).difference(*(x.rate_factors for x in algorithm.parts))
-        for cohort in all_together(algorithm.cohort, len(sizes), advance):
-            cohort.write_back(device, self._backend.evaluator(device), inner)
-        algorithm.memory.end_step()
-        self._backend.end_step()
-        self._open()
-        self._monitor.end_step()
+        cohorts = all_together(algorithm.cohort, len(totals), advance)
+        for cohort in cohorts:
+            cohort.evaluate(device, self._backend.evaluator(device), inner)
+        return cohorts
 
-    def _states_of(self, slots: list[Slot]) -> list[dict[str, Any]]:
+    def _states_of(self, slots: list[Slot]) -> Sequence[dict[str, Any]]:
         """A tensor's hash runs in Python, so a step that is like the last looks nothing up."""
-        state = self._run.optimizer.state
+        state, given = self._run.optimizer.state, self._found[0]
         if 2 * len(slots) < len(state):
             return [*map(state.__getitem__, map(_PARAM, slots))]
-        found, given = self._found, [*slots, *state, *state.values()]
-        if len(given) != len(found[0]) or not all(map(is_, given, found[0])):
-            found = self._found = (given, [*map(state.__getitem__, map(_PARAM, slots))])
-        return found[1]
-
-    def _open(self) -> None:
-        self._taken: dict[Slot, weakref.ref[Tensor]] = {}
-        self._sums = Sums(self._algorithm.sums)
-        self._planner.begin_step()
-        self._run.this_step.clear()
+        if len(given) != len(slots) + len(state) or not all(map(is_, given, chain(slots, state))):
+            wanted = [state[slot.param] for slot in slots]
+            places = {id(param): at for at, param in enumerate(state)}
+            self._found = ([*slots, *state], picker([places[id(x.param)] for x in slots]))
+            return wanted
+        return self._found[1]([*state.values()])
 
     def _number_parameters(self) -> None:
         """Again if a host has edited the groups' lists."""
@@ -191,6 +236,15 @@ def _lanes(totals: Tensor, places: Sequence[int]) -> list[Scalar]:
     else:
         rows = totals[upload(places, torch.int64, totals.device)]
     return [*map(scalar, rows.unbind(-1))]
+
+
+def refuse_sparse(gradients: Gradients, name: str) -> None:
+    if countOf(map(_LAYOUT, gradients.grads), torch.strided) < len(gradients.grads):
+        sparse = gradients.where([x.layout is not torch.strided for x in gradients.grads])
+        raise RuntimeError(
+            f"Parameter {sparse.slots[0].index} has a sparse gradient, which {name} "
+            "cannot use. Build its embedding with sparse=False."
+        )
 
 
 def _refuse_capture(name: str) -> None:

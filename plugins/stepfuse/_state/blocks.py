@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from operator import attrgetter, countOf, is_, itemgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from stepfuse._devices import upload
 from stepfuse._language.trace import StateKey, StateSpec, Trace
@@ -65,13 +66,17 @@ def _write(state: dict[str, Any], key: StateKey, view: Tensor) -> None:
 
 
 class Block:
-    """The state of tensors that have one shape, dtype and device, and first stepped together."""
+    """Where the state lies of tensors of one shape, dtype and device that first stepped together.
 
-    def __init__(self, params: Sequence[Tensor], states: Sequence[dict[str, Any]]) -> None:
-        self._params, self.states = params, states
+    Only the entries of ``optimizer.state`` keep that memory alive, so dropping them frees it.
+    """
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._params = params
         first = params[0]
         self.shape, self.dtype, self.device = tuple(first.shape), first.dtype, first.device
-        self.stacks: dict[StateKey, Tensor] = {}
+        self.specs: dict[StateKey, StateSpec] = {}
+        self._memory: dict[StateKey, weakref.ref[UntypedStorage]] = {}
         #: Of each row of each stack.
         self.addresses: dict[StateKey, list[int]] = {}
         #: Stands for the present stacks in a cache, without keeping them alive.
@@ -87,14 +92,18 @@ class Block:
         return [
             key
             for key, spec in trace.states.items()
-            if (stack := self.stacks.get(key)) is None
-            or stack.dtype != spec.dtype
-            or stack.shape[1:] != spec.shape
+            if (had := self.specs.get(key)) is None
+            or (had.dtype, had.shape) != (spec.dtype, spec.shape)
         ]
 
-    def make(self, key: StateKey, spec: StateSpec) -> None:
+    def owns(self, entries: Iterable[Tensor]) -> bool:
+        """Of one row. Addresses cannot tell, as freed ones are given to other tensors."""
+        pairs = zip(entries, self._memory.values(), strict=True)
+        return all(entry.untyped_storage() is memory() for entry, memory in pairs)
+
+    def make(self, key: StateKey, spec: StateSpec, states: Sequence[dict[str, Any]]) -> None:
         stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)
-        entries = [_read(state, key) for state in self.states]
+        entries = [_read(state, key) for state in states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
                 # Stacking the weights would leave holes in a CPU's heap as large as the model.
@@ -103,7 +112,7 @@ class Block:
                     row.copy_(start.reshape(1, -1)[:, :: spec.stride] if spec.stride > 1 else start)
             else:
                 stack.fill_(spec.start)
-        views = stack.unbind()
+        views = [*map(Tensor.detach, stack.unbind())]  # or `.data =` would leave the stack alive
         for view, entry in zip(views, entries, strict=True):
             if entry is None:
                 continue
@@ -114,10 +123,10 @@ class Block:
                     "or with other options: restore those, or start with a fresh optimizer."
                 )
             view.copy_(entry.reshape(view.shape))
-        for state, view in zip(self.states, views, strict=True):
+        for state, view in zip(states, views, strict=True):
             _write(state, key, view)
         self.version, self.provided_for = object(), None
-        self.stacks[key] = stack.view(len(self), *spec.shape)
+        self.specs[key], self._memory[key] = spec, weakref.ref(stack.untyped_storage())
         self.addresses[key] = [view.data_ptr() for view in views]
 
 
@@ -155,6 +164,13 @@ class Members:
     def addresses(self, key: StateKey) -> Sequence[int]:
         return self._own(self.block.addresses[key])
 
+    def stack(self, key: StateKey, rows: range) -> Tensor:
+        """A view of some of the block's rows, reached through the first member's."""
+        shape, entry = self.block.specs[key].shape, next(_entries(self.states[:1], [key]))
+        strides = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
+        offset = int(entry.storage_offset()) + (rows.start - self.rows[0]) * strides[0]
+        return entry.as_strided((len(rows), *shape), strides, offset)
+
     def are_of_their_kind(self) -> bool:
         """False once a host has moved or cast a parameter."""
         kind = (self.block.shape, self.block.dtype, self.block.device)
@@ -165,19 +181,18 @@ class Members:
         if (block := self._block) is None:
             return False
         if self._expected is None or self._expected[0] != block.version:
-            if not all(map(is_, self.states, self._own(block.states))):
-                return False
             rows = zip(*map(self.addresses, block.addresses), strict=True)
             self._expected = (block.version, [*chain.from_iterable(rows)])
         try:
-            entries = _entries(self.states, [*block.addresses])
-            return [*map(Tensor.data_ptr, entries)] == self._expected[1]
+            entries = [*_entries(self.states, [*block.addresses])]
+            in_place = [*map(Tensor.data_ptr, entries)] == self._expected[1]
+            return in_place and block.owns(entries[: len(block.addresses)])
         except (LookupError, TypeError):
             return False
 
     def move_to_new_block(self) -> None:
         """Their state is copied there when it is next provided."""
-        self._block, self._pick = Block(self.params, self.states), None
+        self._block, self._pick = Block(self.params), None
         self.rows = [*range(len(self))]
         for row, slot in enumerate(self.slots):
             slot.block, slot.row = self._block, row
@@ -190,7 +205,7 @@ class Members:
         if len(self) < len(self.block):  # the other rows may follow another group's options
             self.move_to_new_block()
         for key in self.block.lacks(trace):
-            self.block.make(key, trace.states[key])
+            self.block.make(key, trace.states[key], self.states)
 
     def _own(self, items: Sequence[Any]) -> Sequence[Any]:
         self._pick = self._pick or picker(self.rows)
@@ -201,24 +216,19 @@ class Rows:
     """Some rows of a block's state: a slice where they are adjacent, and otherwise a copy."""
 
     def __init__(self, members: Members, keys: Iterable[StateKey]) -> None:
-        block = self._block = members.block
         self._index: Tensor | None = None
-        stacks = {key: block.stacks[key] for key in keys}
-        first = members.rows[0]
-        if len(members) == len(block):
-            self.stacks = stacks
-        elif members.are_adjacent():
-            self.stacks = {
-                key: stack[first : first + len(members)] for key, stack in stacks.items()
-            }
+        if members.are_adjacent():
+            rows = range(members.rows[0], members.rows[-1] + 1)
+            self.stacks = {key: members.stack(key, rows) for key in keys}
         else:
-            self._index = upload(members.rows, torch.int64, block.device)
-            self.stacks = {key: stack.index_select(0, self._index) for key, stack in stacks.items()}
+            self._whole = {key: members.stack(key, range(len(members.block))) for key in keys}
+            self._index = upload(members.rows, torch.int64, members.block.device)
+            self.stacks = {key: x.index_select(0, self._index) for key, x in self._whole.items()}
 
     def write_back(self) -> None:
         if self._index is not None:
             for key, stack in self.stacks.items():
-                self._block.stacks[key].index_copy_(0, self._index, stack)
+                self._whole[key].index_copy_(0, self._index, stack)
 
 
 def largest_state(trace: Trace) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,8 +44,18 @@ def standalone(view: Tensor) -> Tensor:
     )
 
 
+def unstacked(
+    state: Mapping[Tensor, Any], groups: list[dict[str, Any]]
+) -> tuple[dict[Tensor, Any], list[dict[str, Any]]]:
+    """An optimizer's state and groups, with each view `standalone`."""
+    return defaultdict(dict, map_tensors(dict(state), standalone)), [
+        {key: standalone(x) if isinstance(x, Tensor) else x for key, x in group.items()}
+        for group in groups
+    ]
+
+
 def plain(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) and value.ndim == 0 else value
+    return value.tolist() if isinstance(value, Tensor) and value.ndim <= 1 else value
 
 
 def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:

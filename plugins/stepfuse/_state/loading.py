@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepfuse._language.trace import SKIPPED
 from stepfuse._language.values import Shape
+from stepfuse._torch import local
 
 from . import checkpoint
 
@@ -104,10 +106,12 @@ def complete(
         value = values.get(key)
         if key == "train_mode" and key in values and value is None:  # a switch was cut short
             continue
-        if not isinstance(value, numbers.Real) or math.isnan(value):
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
             fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
             raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
     for key, value in values.items():
+        if key in ("lr", SKIPPED) and isinstance(value, float) and not math.isfinite(value):
+            raise ValueError(f"A saved group has {key}={value}. Use an intact checkpoint.")
         if isinstance(value, str) and value == checkpoint.FUNCTION:
             if not callable(saved.own.get(key)):
                 raise ValueError(
@@ -159,6 +163,26 @@ def check_dtypes(entry: Entry, whole: Mapping[str, torch.dtype]) -> None:
                 f"{whole.get(name, 'a floating one')}. Use a checkpoint that nothing has cast, "
                 f"{_REMEDY}."
             )
+
+
+def check_finite(entry: Entry) -> None:
+    for name, value in entry.state.items():
+        if not all(map(_is_finite, value if isinstance(value, list) else [value])):
+            raise ValueError(
+                f"The saved {name!r} of parameter {entry.key} holds NaN or infinity. Use an "
+                f"earlier checkpoint, {_REMEDY}."
+            )
+
+
+def _is_finite(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        return not isinstance(value, float) or math.isfinite(value)
+    x = local(value)
+    if x.is_meta or not x.numel():
+        return True
+    if x.dtype == torch.uint8:  # the scales of blocks, each a float's exponent
+        return int(x.max()) < 255
+    return not x.is_floating_point() or all(map(math.isfinite, torch.aminmax(x)))
 
 
 def _shape_of(value: Any) -> Any:

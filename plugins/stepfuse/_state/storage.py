@@ -113,10 +113,11 @@ def noise(draws: Tensor, bits: int, out: Tensor) -> Tensor:
 def dither(stacks: list[Tensor], draws: Tensor) -> None:
     """Round float32 to bfloat16 values in place, up with a probability equal to what is dropped.
 
-    The stacks share their noise, so that rounding does not drive copies of the weights apart.
+    A stack may be given as its bits. All share their noise, so that rounding does not drive copies
+    of the weights apart.
     """
     for stack in stacks:
-        bits = stack.view(torch.int32)
+        bits = stack if stack.dtype == torch.int32 else stack.view(torch.int32)
         if stack.is_cuda:  # its NaN is all ones, and would carry over into zero
             bits.clamp_max_(0x7FC00000)
         bits.add_(draws).bitwise_and_(-0x10000)

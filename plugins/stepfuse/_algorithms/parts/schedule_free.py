@@ -16,7 +16,7 @@ from torch import Tensor
 
 from stepfuse._language.trace import working_dtype
 from stepfuse._optimizer.part import Average
-from stepfuse._optimizer.run import Group
+from stepfuse._optimizer.run import Group, Run
 from stepfuse._state import loading
 from stepfuse._state.encoding import HALF_DTYPES
 from stepfuse._state.forms import form_of
@@ -35,8 +35,13 @@ class ScheduleFree(Average):
     set_aside = ("y",)
     _has_warned = False
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._momenta: set[float] = set()  # that groups have started or been loaded with
+
     def start(self, group: Group) -> None:
         group.update(weight_sum=0.0, train_mode=True)
+        self._momenta.add(group["betas"][0])
         self._warn_of_coarse_weights(group)
 
     def prepare(self, params: list[Tensor]) -> None:
@@ -46,6 +51,7 @@ class ScheduleFree(Average):
                 self._warn_of_coarse_weights(group)
 
     def resume(self, saved: SavedGroup) -> None:
+        self._momenta.add(saved.values["betas"][0])
         is_shown = saved.values["train_mode"] is not None  # else only some tensors have a y
         for entry in saved.entries:
             state = entry.state
@@ -62,6 +68,7 @@ class ScheduleFree(Average):
     @torch.no_grad()
     def show_average(self, group: Group, spare_device: str | None) -> None:
         states, params = self.run.states, self.run.states.having(group["params"], "z")
+        self._warn_of_new_momentum(group)
         drop_gathered_copies(group["params"])
         self._undo_failed_switch(params)
         shown = set(states.having(params, "y"))
@@ -141,6 +148,16 @@ class ScheduleFree(Average):
         if not norms:  # this rank has no rows
             return torch.zeros(len(batch), dtype=dtype, device=batch[0].device)
         return torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms[1:] else norms[0]
+
+    def _warn_of_new_momentum(self, group: Group) -> None:
+        if self._momenta and group["betas"][0] not in self._momenta:  # a pickle's are not known
+            self._momenta.clear()
+            warnings.warn(
+                f"{self.run.name} finds its average through betas[0], and betas[0] has changed "
+                "during the run. If steps were made before that, the average is off until later "
+                "ones outweigh them. Keep it fixed.",
+                stacklevel=1,
+            )
 
     def _warn_of_coarse_weights(self, group: Group) -> None:
         coarse = group["weight_bits"] == 16 and self.applies_to(group)

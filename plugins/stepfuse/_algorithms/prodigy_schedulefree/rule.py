@@ -22,6 +22,7 @@ _MIN_FACTORED = 32
 
 
 def update(t: Trace, c: Any) -> None:
+    t.narrows = c.stats_dtype is None
     z = average.z_state(t) if c.schedulefree else t.param
     w = t.param if c.legacy else z
     g = _orthogonal(t.grad, z) if c.legacy and c.orthograd else t.grad

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from stepfuse._devices import chunk_elements
+from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Batch
 from stepfuse._language import blocking
 from stepfuse._language.operations import Op
@@ -19,9 +20,9 @@ from .workspace import Workspace
 
 
 def run_batch(
-    program: Program, batch: Batch, state: dict[StateKey, Tensor], workspace: Workspace
-) -> dict[str, Tensor]:
-    """Update a batch and its stacked ``state``; return each tensor's share of each sum."""
+    program: Program, batch: Batch, state: dict[StateKey, Tensor], workspace: Workspace, sums: Sums
+) -> None:
+    """Update a batch and its stacked ``state``, and record each tensor's share of each sum."""
     trace, dtype = program.trace, program.trace.working_dtype
     params = batch.members.params
     device = params[0].device
@@ -42,7 +43,7 @@ def run_batch(
         tensors = params if leaf.op is Op.PARAM else [*batch.grads]
         return tensors[0].unsqueeze(0) if program.in_place else tensors
 
-    numbers = batch.numbers(trace, [name for name, _ in program.numbers])
+    numbers = batch.numbers(trace, [name for name, _ in program.numbers], sums)
     for name, register in program.numbers:
         registers[register] = numbers[name]
     if program.draws:
@@ -68,7 +69,10 @@ def run_batch(
         program.slabs.run(registers, large, program.scratch, chunk_elements(device))
 
     if program.dithered:
-        storage.dither([registers[at] for at in program.dithered], draws)
+        results = (
+            registers[x] if at is None else scratch[at].bits for _, x, at in program.dithered
+        )
+        storage.dither([*results], draws)
     for leaf, register, at in program.outputs:
         if run := storage.run_of_leaf(trace, leaf):
             scales = registers[register] if at is None else scratch[at].bits
@@ -86,4 +90,5 @@ def run_batch(
             rates = [-x.on_host(program.rate, lane) for _, x, lane in batch.assignments]
             storage.add(params, result, rates)
     shares = {name: registers[at] for name, at in program.sums.items()}
-    return {name: x if x.ndim else x.expand(len(params)) for name, x in shares.items()}
+    shares = {name: x if x.ndim else x.expand(len(params)) for name, x in shares.items()}
+    sums.record(batch.members.indices, shares)

@@ -34,9 +34,8 @@ class EagerDriver:
                 parts = [*map(batch.part, slices(len(members), size, device))]
             for part in parts:
                 rows = Rows(part.members, program.trace.states)
-                shares = run_batch(program, part, rows.stacks, self._workspace)
+                run_batch(program, part, rows.stacks, self._workspace, sums)
                 rows.write_back()
-                sums.record(part.members.indices, shares)
 
     def end_step(self) -> None:
         self._workspace.trim()

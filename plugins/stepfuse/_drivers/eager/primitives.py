@@ -108,7 +108,6 @@ def allocating(value: Value) -> Callable[..., Tensor]:
     size, detail = source.size, value.detail
     functions: dict[Op, Callable[..., Tensor]] = {
         Op.SUM: stacked.total,
-        Op.ROUGH_SUM: partial(torch.sum, dim=tuple(range(1, len(value.shape) + 1)), keepdim=True),
         Op.NORM: stacked.norm,
         Op.MEAN: lambda x: stacked.total(x).div_(size),
         Op.RMS: lambda x: stacked.norm(x).mul_(size**-0.5),

@@ -71,10 +71,8 @@ class Program:
             for old, new in stores
             if not self._lies_in_place(old) or self._memory.get(new) != self._register[old]
         ]
-        #: The registers of the results that are rounded stochastically.
-        self.dithered = [
-            output.register for output in self.outputs if storage_of(trace, output.value).dithered
-        ]
+        #: The outputs that are rounded stochastically.
+        self.dithered = [x for x in self.outputs if storage_of(trace, x.value).dithered]
         self.draws = bool(self.dithered) or any(value.op is Op.NOISE for value in order)
         copies = (
             any(output.value.size > 1 for output in self.outputs)

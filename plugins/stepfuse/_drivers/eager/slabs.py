@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._language.operations import Op
-from stepfuse._language.values import Value, operands
+from stepfuse._language.values import Value, operands, source_of
 
 from .primitives import POINTWISE, Instruction, execute
 
@@ -28,7 +28,8 @@ class Slabs(NamedTuple):
         slabs, late = cls([], [], [], []), set()
         for value, instruction in zip(values, instructions, strict=True):
             waits = any(operand in late for operand in operands(value))
-            if value.op is Op.ROUGH_SUM or (value.op in POINTWISE and value.size == 1):
+            is_guard = value.op is Op.NORM and source_of(value).op is Op.GRAD
+            if is_guard or (value.op in POINTWISE and value.size == 1):
                 (slabs.after if waits else slabs.before).append(instruction)
             elif waits or (value.op not in POINTWISE and value.op is not Op.SUM):
                 return None

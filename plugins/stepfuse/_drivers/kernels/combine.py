@@ -15,7 +15,7 @@ from stepfuse._language.trace import SKIPPED
 from stepfuse._language.values import Value, source_of
 
 from . import ir
-from .ir import Expression, KernelOp, apply, argument, lanes_along, load, select
+from .ir import Expression, KernelOp, apply, lanes_along, load, select
 from .places import Places
 from .table import Entry
 from .tile import Tile
@@ -87,12 +87,11 @@ def _reduce_vector(entry: Entry, total: Value) -> None:
 
 
 def _record_sums(entry: Entry) -> None:
-    trace, names = entry.schedule.trace, entry.setting.sums
+    trace = entry.schedule.trace
     with _walk(entry, SCALAR, SCALAR) as tile:
         for name, share in trace.sums.items():
-            row = entry.code.let(argument("ledger") + entry.field("index") * len(names))
             when = None if name == SKIPPED else tile.condition(trace.healthy)
-            tile.write(row + names.index(name), SCALAR, tile.value(share).to(torch.float64), when)
+            tile.write(entry.ledger(name), SCALAR, tile.value(share).to(torch.float64), when)
 
 
 @contextmanager

@@ -92,7 +92,8 @@ class Launcher:
             count, states = len(job.members), plan.trace.states
             table.fill(FRESH.index(Op.PARAM), row, job.addresses[:count])
             table.fill(FRESH.index(Op.GRAD), row, job.addresses[count:])
-            table.fill(FRESH.index("numbers"), row, self._number_addresses(plan.target, job))
+            if plan.setting.numbers:
+                table.fill(FRESH.index("numbers"), row, self._number_addresses(plan.target, job))
             if plan.dithers:
                 table.fill(FRESH.index("key"), row, [key >> 32 for key in job.batch.step_keys()])
             for column, name in enumerate(states if job.temporaries else (), -len(states)):
@@ -116,8 +117,7 @@ class Launcher:
 
     def _placed(self, target: Target, coefficients: Coefficients, device: torch.device) -> Tensor:
         if (coefficients, device) not in self._numbers:
-            formulas = coefficients.formulas or [scalars.scalar(0.0)]
-            numbers = scalars.evaluate(formulas, device, bookkeeping.evaluator(target))
+            numbers = scalars.evaluate(coefficients.formulas, device, bookkeeping.evaluator(target))
             self._numbers[coefficients, device] = numbers
         return self._numbers[coefficients, device]
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from stepfuse._drivers.passes import is_guarded_gradient
 from stepfuse._language.domains import SCALAR, domains, needs_whole_tensors, whole_domain
 from stepfuse._language.operations import Op
-from stepfuse._language.trace import SKIPPED, Share, StateKey, StateSpec, Store, Trace
+from stepfuse._language.trace import GRAD_NORM, SKIPPED, Share, StateKey, StateSpec, Store, Trace
 from stepfuse._language.values import Value, operands, pointwise
 
 _GIVEN = (Op.CALL, Op.SUPPLIED)
@@ -140,7 +140,8 @@ class _Cutter:
                 new = pointwise(Op.ZERO_UNLESS, new, healthy)
             part.stores.append(Store(temporary(value), new, None))
         part.sums = {name: rebuilt(share) for name, share in sums.items()}
-        part.shares = [Share(name, x, healthy) for name, x in part.sums.items() if name != SKIPPED]
+        added = part.sums.keys() - {SKIPPED, GRAD_NORM}
+        part.shares = [Share(name, x, healthy) for name, x in part.sums.items() if name in added]
         calls = (
             Call(
                 x.detail,

@@ -11,7 +11,7 @@ import torch
 
 from stepfuse._language.domains import Domain
 from stepfuse._language.operations import Op
-from stepfuse._language.trace import ONE
+from stepfuse._language.trace import GRAD_SCALE, ONE
 from stepfuse._language.values import Value
 from stepfuse._state.storage import Storage, run_of_leaf, storage_of
 
@@ -120,9 +120,17 @@ class Entry:
     def number(self, name: str) -> Expression:
         if name == ONE:
             return self.code.let(1.0)
+        if name == GRAD_SCALE:
+            return self.code.let(load(self.ledger(name)).to(torch.float32))
         numbers = apply(KernelOp.POINTER, self._load("numbers"), detail=torch.float64)
         number = load(self.code.let(numbers) + self.setting.numbers.index(name))
         return self.code.let(number.to(torch.float32))
+
+    def ledger(self, name: str) -> Expression:
+        """The address of the tensor's entry in a column of the ledger."""
+        names = self.setting.sums
+        row = self.code.let(argument("ledger") + self.field("index") * len(names))
+        return row + names.index(name)
 
     def _load(self, column: Hashable) -> Expression:
         return load(self._address + self._columns.index(column))

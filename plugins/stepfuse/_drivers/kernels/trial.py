@@ -17,8 +17,9 @@ from stepfuse._drivers.tasks import Batch, Coefficients, Variant
 from stepfuse._language import scalars
 from stepfuse._language.operations import Op
 from stepfuse._language.reference import Outcome, interpret
-from stepfuse._language.values import Shape
-from stepfuse._state.blocks import Members, Slot
+from stepfuse._language.trace import GRAD_SCALE
+from stepfuse._language.values import Shape, source_of
+from stepfuse._state.blocks import Members, Rows, Slot
 
 from . import bookkeeping
 from .job import Job
@@ -28,6 +29,7 @@ from .target import Target
 
 _LONG = 272  # a matrix with sides this long has several regions
 _ALIGNED = 16
+_SCALES = (0.0, 0.75)  # of the two gradients, where a rule is scaled
 _verdicts: dict[Hashable, str | None] = {}
 
 
@@ -61,6 +63,8 @@ def route_fault(request: Request, device: torch.device) -> str | None:
 def _fault(agrees: Callable[[], bool]) -> str | None:
     try:
         return None if agrees() else "a kernel's result differs from torch's"
+    except torch.OutOfMemoryError:  # says nothing about the kernel, which is tried again
+        raise
     except Exception as error:  # compilers and drivers fail in their own ways
         # The cause comes last, but for a line that points at it.
         lines = [line for line in str(error).splitlines() if line.strip(" ^")] or [""]
@@ -78,13 +82,14 @@ def _agrees(request: Request, plan: Plan, device: torch.device) -> bool:
         batch, wanted = _made_up(request, plan, device)
     sums = Sums(request.rule.sums)
     sums.rows = len(wanted)
+    sums.set_scales(torch.tensor(_SCALES, device="cpu"), [device])
     Launcher().run([Job(Route(plan.trace, (plan.alone(),)), batch)], sums)
-    stacks, ledger = batch.members.block.stacks, sums.ledger(device).tolist()
+    stacks, ledger = Rows(batch.members, plan.trace.states).stacks, sums.ledger(device).tolist()
     for at, want in enumerate(wanted):
         pairs = [(stacks[key][at], state) for key, state in want.state.items()]
         if not all(_is_close(*pair) for pair in [(batch.members.params[at], want.param), *pairs]):
             return False
-        shares = zip(ledger[at], sums.names, strict=True)
+        shares = zip(ledger[at], sums.columns, strict=True)
         # A sum may be rounded to bfloat16.
         recorded = [(got, want.sums[name]) for got, name in shares if name in plan.trace.sums]
         if not all(math.isclose(*pair, rel_tol=1e-2) for pair in recorded):
@@ -110,7 +115,7 @@ def _made_up(request: Request, plan: Plan, device: torch.device) -> tuple[Batch,
 
     params = [draw(trace.true_shape, -0.5, 0.1, trace.dtype) for _ in range(2)]
     grads = [draw(trace.true_shape, -0.5, 2, request.grad_dtype) for _ in params]
-    if any(value.op is Op.ROUGH_SUM for value in plan.schedule.domains):
+    if any(x.op is Op.NORM and source_of(x).op is Op.GRAD for x in plan.schedule.domains):
         grads[0].view(-1)[-1] = math.nan
     # A scalar may be a condition, which is 0 or 1.
     ranges = {torch.int8: (40, 120), torch.uint8: (126, 129)}  # of codes, and of their scales
@@ -122,16 +127,21 @@ def _made_up(request: Request, plan: Plan, device: torch.device) -> tuple[Batch,
     # A lean would pass an offset's noise on to the weights.
     numbers |= {spec.lean: 0.0 for spec in trace.states.values() if spec.lean}
     wanted = [
-        interpret(trace, param, grad, {key: x[at] for key, x in stacks.items()}, numbers)
-        for at, (param, grad) in enumerate(zip(params, grads, strict=True))
+        interpret(
+            trace,
+            *each,
+            {key: x[at] for key, x in stacks.items()},
+            {**numbers, GRAD_SCALE: _SCALES[at]},
+        )
+        for at, each in enumerate(zip(params, grads, strict=True))
     ]
 
     slots = [Slot(x.to(device, copy=True), at, 0, empty=False) for at, x in enumerate(params)]
     members = Members(slots, [{"step": 1} for _ in slots])
     members.move_to_new_block()
     members.provide(trace)
-    for key, stack in stacks.items():
-        members.block.stacks[key].copy_(stack)
+    for key, stack in Rows(members, stacks).stacks.items():
+        stack.copy_(stacks[key])
     variant = Variant(rule, frozenset(), request.precision, 0)
     assignments = [(variant, Coefficients(rule.flags, numbers), 0)] * len(slots)
     return Batch(members, [grad.to(device) for grad in grads], assignments), wanted

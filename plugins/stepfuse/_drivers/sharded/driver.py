@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from stepfuse._devices import slices
+from stepfuse._drivers.collectives import add_over_ranks
 from stepfuse._drivers.passes import Passes
 from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Batch
@@ -40,12 +40,12 @@ class ShardedDriver:
         return batch.members.sharded
 
     def run(self, batches: list[Batch], sums: Sums) -> None:
-        families = [_Family(*self._plan(batch), batch) for batch in batches]
-        _add_over_ranks([item for family in families for item in family.to_gather()])
+        families = [_Family(*self._plan(batch), batch, sums) for batch in batches]
+        add_over_ranks([item for family in families for item in family.to_gather()])
         for level in range(max(family.passes.last for family in families) + 1):
-            _add_over_ranks([item for family in families for item in family.make_pass(level)])
+            add_over_ranks([item for family in families for item in family.make_pass(level)])
         for family in families:
-            family.finish(sums)
+            family.finish()
 
     def end_step(self) -> None:
         """Nothing is kept but plans."""
@@ -59,24 +59,11 @@ class ShardedDriver:
         return self._passes[key]
 
 
-def _add_over_ranks(items: list[tuple[Any, Tensor]]) -> None:
-    """Sum each tensor, in place, over its process group."""
-    kinds = defaultdict(list)
-    for group, x in items:
-        if group is not None:
-            kinds[group, x.dtype, x.device].append(x)
-    for (group, _, _), tensors in kinds.items():
-        joined = torch.cat([x.flatten() for x in tensors])
-        dist.all_reduce(joined, group=group)
-        for x, part in zip(tensors, joined.split([x.numel() for x in tensors]), strict=True):
-            x.copy_(part.view(x.shape))
-
-
 class _Family:
     """Tensors of one shape, dtype, variant and sharding."""
 
-    def __init__(self, trace: Encoded, passes: Passes, batch: Batch) -> None:
-        self.passes, self._trace, self._batch = passes, trace, batch
+    def __init__(self, trace: Encoded, passes: Passes, batch: Batch, sums: Sums) -> None:
+        self.passes, self._trace, self._batch, self._sums = passes, trace, batch, sums
         self._whole, self._states = batch.members.params, batch.members.states
         self._shard = self._own = shard_of(self._whole[0])
         self._params = [*map(local, self._whole)]
@@ -97,7 +84,7 @@ class _Family:
 
     def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
         """Returns this rank's partial sums, which must be added over the ranks in place."""
-        if level == 0:
+        if level == 0 and not self._trace.only_reads:
             each = zip(
                 self._states, self._whole, self._params, self._batch.host_numbers(), strict=True
             )
@@ -114,7 +101,7 @@ class _Family:
         self._totals |= {total: torch.cat(each) for total, each in parts.items()}
         return [(self._shard.group, self._totals[total]) for total in totals]
 
-    def finish(self, sums: Sums) -> None:
+    def finish(self) -> None:
         stores, healthy = self.passes.shared_stores, self._trace.healthy
         for some, evaluation in self._chunks():
             known = evaluation.values([*self._trace.sums.values(), *self._needs(stores)])
@@ -124,7 +111,7 @@ class _Family:
                 if healthy is not None and name != SKIPPED:
                     x = torch.where(known[healthy] > 0, x, 0)
                 shares[name] = x.flatten().expand(len(indices))
-            sums.record(indices, shares)
+            self._sums.record(indices, shares)
             self._store(stores, known, some)
         for param, copy in zip(self._whole, self._params, strict=True) if self._copied else ():
             local(param).copy_(own_rows(copy, param))
@@ -135,7 +122,8 @@ class _Family:
         names = [x.detail for x in self.passes.domains if x.op is Op.NUMBER]
         for some in slices(len(self._whole), max(1, first.numel()), first.device):
             totals = {total: x[some] for total, x in self._totals.items()}
-            load = partial(self._load, some, self._batch.part(some).numbers(self._trace, names))
+            numbers = self._batch.part(some).numbers(self._trace, names, self._sums)
+            load = partial(self._load, some, numbers)
             yield some, Evaluation(self.passes, self._shard, load, totals)
 
     def _tensors(self, leaf: Value, some: slice) -> list[Tensor]:

@@ -1,0 +1,208 @@
+"""How gradients reach the step: from our hooks, from a trainer's, and in `step` itself."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from stepfuse import _torch
+
+from . import ranks
+from .hooks import Bucket, Hooks
+from .hosting import Host
+from .interruptions import Interruptions
+from .loss_scale import LossScale
+from .modes import Modes
+from .replicas import Replicas
+from .run import Run
+from .step import Gradients, Stepper, refuse_sparse
+
+
+class Intake:
+    def __init__(self, run: Run, host: Host, stepper: Stepper, modes: Modes) -> None:
+        self._run, self._host, self._stepper, self._modes = run, host, stepper, modes
+        #: While this is set, our hooks leave gradients where they are.
+        self.accumulating = False
+        self.loss_scale = LossScale(run)
+        # Autograd runs each device's hooks on a thread of its own.
+        self._lock = threading.RLock()
+        self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(run)
+        self._interruptions = Interruptions(run.name, stepper)
+        self._replicas: Replicas | None = None
+        self._ranks_allow_fusing = False
+
+    def hook(self, params: Iterable[Tensor]) -> None:
+        if self._run.settings["fused_back_pass"]:
+            self._hooks.attach(params)
+
+    def unhook(self) -> None:
+        self._hooks.remove()
+        self._run.stop_fusing()
+        if self._replicas is not None:
+            self._replicas.hand_back()
+        self._replicas, self._ranks_allow_fusing = None, False
+        self.loss_scale.listen()
+
+    def attach(self, model: nn.Module) -> None:
+        """FSDP needs nothing, as it hands over gradients that are averaged already."""
+        fused = self._run.settings["fused_back_pass"]
+        for replica in ranks.replicas_among(model.modules() if fused else (), self._run.params()):
+            self._replicas = self._replicas or Replicas(replica.process_group, self._end_backward)
+            self._replicas.take_over(replica)
+            self._ranks_allow_fusing = False
+
+    def step(self) -> bool:
+        """Update what is left, and close the step. False if a GradScaler has called it off."""
+        with self._lock:
+            self.recover()
+            self._modes.require_training()
+            stepper, scale = self._stepper, self.loss_scale
+            in_pieces = stepper.has_taken or self._replicas is not None
+            overflowed = scale.found_overflow()
+            if not in_pieces and overflowed:
+                return False
+            with self._interruptions:
+                left = stepper.untaken()
+                if not in_pieces:
+                    stepper.begin(True, None if scale.has_been_removed() else scale.now())
+                elif scale.has_been_removed():
+                    scale.put_back(left.grads)
+                if self._replicas is None:
+                    gradients = self._bucket.drain()
+                    gradients.extend(left)
+                    self._update(gradients)
+                elif not self._replicas.has_finished:
+                    self._finish_with_replicas(self._replicas)
+                if self._run.settings["fused_back_pass"]:
+                    for slot in left.slots:
+                        slot.param.grad = None
+                    self._hooks.attach(slot.param for slot in left.slots)
+                scale.report(stepper.close())
+            self._modes.end_step()
+            self._interruptions.note_step()
+            self.restart()
+            if self._hooks.give_way:
+                self.unhook()
+            return True
+
+    def step_param(self, param: Tensor) -> None:
+        with self._lock:
+            # A trainer with hooks of its own knows when to clip and to accumulate.
+            self._hooks.give_way |= param in self._hooks
+            if self._replicas is not None:
+                raise ranks.not_in_backward("DistributedDataParallel")
+            if _torch.is_in_backward():
+                self._check_ranks_allow_fusing()
+            self._before_gradient()
+            if param.grad is not None:
+                self._modes.require_training()
+            if taken := self._stepper.take(param):
+                with self._interruptions:
+                    self._update(taken)
+
+    def recover(self, for_gradient: bool = False) -> None:
+        """Give up the open step if it was cut short, and say so."""
+        self._give_up_if_cut_short(for_gradient)
+        self._interruptions.tell()
+
+    def restart(self) -> None:
+        """Forget the gradients of the open step."""
+        self._bucket.drain()
+        self._hooks.due()
+        if self._replicas is not None:
+            self._replicas.restart()
+        self._interruptions.restart()
+
+    def note_zero_grad(self) -> None:
+        """This frees the bucket. The warning waits until training goes on, or state is saved."""
+        self._give_up_if_cut_short(for_gradient=False)
+        self._interruptions.note_zero_grad()
+
+    def prepare_to_save(self) -> None:
+        self._give_up_if_cut_short(for_gradient=False)
+        self._interruptions.note_partial("the state was saved before step()")
+        self._interruptions.tell()
+
+    def _give_up_if_cut_short(self, for_gradient: bool) -> None:
+        with self._lock:
+            if cause := self._interruptions.cause(for_gradient):
+                self._interruptions.give_up(cause)
+                self.restart()
+
+    @_torch.never_compiled
+    def _on_gradient(self, param: Tensor) -> None:
+        with self._lock:
+            self._before_gradient()
+            for each in self._hooks.due(param):
+                self._collect(each)
+
+    def _before_gradient(self) -> None:
+        self.recover(for_gradient=True)
+        self._interruptions.watch_backward(self._collect_the_last)
+
+    def _collect_the_last(self) -> None:
+        with self._lock:
+            for param in self._hooks.due():
+                self._collect(param)
+
+    def _collect(self, param: Tensor) -> None:
+        replicas = self._replicas
+        if self.accumulating or (replicas and not replicas.syncs) or not self._host.admits(param):
+            return
+        if not self._host.averages_gradients:
+            self._check_ranks_allow_fusing()
+        self._modes.require_training()
+        with self._interruptions:
+            if not (taken := self._stepper.take(param)):
+                raise RuntimeError(
+                    "Another hook took this gradient first. If it is an earlier optimizer's, call "
+                    "remove_hooks() on that one; if it is the trainer's, set fused_back_pass=False."
+                )
+            param.grad = None
+            full = self._bucket.add(taken)
+            if replicas is not None:
+                replicas.has_finished = False
+                if full:
+                    self._update_with_replicas(replicas, full, finished=False)
+            elif full:
+                self._update(full)
+
+    @_torch.never_compiled
+    def _end_backward(self) -> None:
+        """Other ranks may be waiting inside theirs, so this cannot be left until `step`."""
+        self._collect_the_last()
+        with self._lock:
+            if self._replicas and self._stepper.has_taken and not self._replicas.has_finished:
+                with self._interruptions:
+                    self._finish_with_replicas(self._replicas)
+
+    def _finish_with_replicas(self, replicas: Replicas) -> None:
+        self._check_ranks_allow_fusing()
+        gradients = self._bucket.drain()
+        for slot in self._stepper.untaken().slots:  # from a backward that only accumulated
+            gradients.extend(self._stepper.take(slot.param) or Gradients([], []))
+            slot.param.grad = None
+        self._update_with_replicas(replicas, gradients, finished=True)
+        replicas.finish()
+
+    def _update_with_replicas(self, replicas: Replicas, own: Gradients, finished: bool) -> None:
+        refuse_sparse(own, self._run.name)
+        self._begin()
+        replicas.meet(own, self._stepper.slots, finished, self._update)
+
+    def _update(self, gradients: Gradients) -> None:
+        self._begin()
+        self._stepper.update(gradients)
+
+    def _begin(self) -> None:
+        if not self._stepper.has_begun:
+            self._stepper.begin(False, self.loss_scale.now())
+
+    def _check_ranks_allow_fusing(self) -> None:
+        if not self._ranks_allow_fusing:
+            ranks.refuse_updates_in_backward(self._run.params(), self._replicas or ())
+            if self._replicas is not None:
+                self._replicas.prepare(self._run.params())
+            self._ranks_allow_fusing = True
