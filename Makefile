@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 DATA ?= ../shared/data/multi30k
 BIN = $(VENV)/bin
 
-.PHONY: install demo test test-thorough test-kernels lint bench memory gpu-report quality
+.PHONY: install demo test test-thorough test-kernels lint bench memory soak gpu-report quality
 
 install: $(VENV)/dev.done
 
@@ -31,6 +31,9 @@ bench: install
 
 memory: install
 	$(BIN)/python benchmarks/peak_memory.py $(ARGS)
+
+soak: install
+	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 # Installs nothing, so it works offline. PEERS is a folder with the published optimizers in it.
 gpu-report:

@@ -12,11 +12,12 @@ from pathlib import Path
 
 import torch
 
-from . import costs, eight_bits, report, search
+from . import clipping, costs, eight_bits, report, search
 from .contenders import BASELINE, CONTENDERS
 from .runs import TASKS, Runs
 
 _SEARCH_SEED, _FINAL_SEEDS = 0, (1, 2, 3)
+_CLIPPED, _CLIPPING_SEEDS = "language_model", (1, 2, 3, 4, 5)
 _FILES = ("train.de", "train.en", "valid.de", "valid.en")
 
 
@@ -54,6 +55,8 @@ def main() -> None:
             results[task][name] = measure(runs, name)
         best = {name: result.settings for name, result in results[task].items()}
         packed += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _FINAL_SEEDS)}\n"
+        if task == _CLIPPED:
+            packed += f"\n## {task}, clipped\n\n{clipping.table(runs, _CLIPPING_SEEDS)}\n"
     tables = "\n".join(f"## {task}\n\n{report.table(each)}\n" for task, each in results.items())
     tables += f"{packed}\n## Costs\n\n{costs.table(names)}\n"
     (args.out / "results.md").write_text(tables, encoding="utf-8")

@@ -15,9 +15,10 @@ class Settings(NamedTuple):
     rate: float = 1.0
     warmup: float | None = 1 / 9  # share of the run, then linear decay to 0; None is no schedule
     clip: float | None = None  # largest gradient norm
+    spikes: bool = False  # whether a few batches have a far larger loss
 
     def __str__(self) -> str:
-        named = zip(("rate", "warm-up", "clip"), self, strict=True)
+        named = zip(("rate", "warm-up", "clip"), self, strict=False)
         return ", ".join(f"{name} {value:.3g}" for name, value in named if value is not None)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from tqdm import tqdm
 
 from .contenders import Settings
 from .task import Task
+
+_SPIKE_SHARE, _SPIKE_EXPONENTS = 0.02, (1, 3)
 
 
 class Point(NamedTuple):
@@ -30,7 +33,7 @@ def train(
     optimizer = make(params, lr=settings.rate)
     batches = itertools.islice(task.batches(seed), task.updates)
     progress = tqdm(batches, label, task.updates, leave=False, disable=None)
-    curve, seconds = [], 0.0
+    curve, seconds, spikes = [], 0.0, random.Random(seed)
     for update, batch in enumerate(progress, 1):
         start = time.process_time()
         if settings.warmup is not None:
@@ -41,6 +44,8 @@ def train(
         loss, tokens = task.loss(model, batch)
         if not loss.isfinite():
             return [*curve, Point(update, seconds, math.inf)]
+        if settings.spikes and spikes.random() < _SPIKE_SHARE:
+            loss = loss * 10 ** spikes.uniform(*_SPIKE_EXPONENTS)
         (loss / tokens).backward()
         if settings.clip is not None:
             torch.nn.utils.clip_grad_norm_(params, settings.clip)

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from quality import eight_bits, report, search
+from quality import clipping, eight_bits, report, search, training
 from quality.contenders import BASELINE, CONTENDERS, MasterAdamW, Settings
 from quality.runs import Runs
 from quality.training import Point, train
@@ -63,6 +63,22 @@ def test_eight_bits_are_paired_with_the_same_seeds(tmp_path):
     assert float(packed) == pytest.approx(float(plain), rel=0.05)
     assert abs(float(difference.rstrip("%"))) < 5
     assert len([*tmp_path.glob("lora/Lion-in-8-bits*")]) == 2
+
+
+def test_spikes_hurt_without_clipping_and_the_table_pairs_each_way_with_the_exact_one(
+    tmp_path, monkeypatch
+):
+    case = clipping.CASES["NAG, at a rate that needs clipping"]
+    monkeypatch.setattr(
+        clipping, "CASES", {"Spiky": case._replace(settings=Settings(0.02, spikes=True))}
+    )
+    monkeypatch.setattr(training, "_SPIKE_SHARE", 0.2)
+    runs = Runs("lora", tmp_path, tmp_path)
+    runs.task = Line()
+    _, name, _, *cells, _ = clipping.table(runs, (1, 2)).splitlines()[-1].split("|")
+    fused, _, unclipped = (float(cell.split("%")[0]) for cell in cells)
+    assert name.strip() == "Spiky"
+    assert 0 < abs(fused) < 20 < 1000 < unclipped
 
 
 def test_a_run_that_diverges_stops():
