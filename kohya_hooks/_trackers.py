@@ -18,13 +18,9 @@ _PRODUCTS = {"d*lr": "lr", "d*eff_lr": "effective_lr"}
 class Trackers:
     def __init__(self, controls: Controls, trainer: Trainer) -> None:
         self._controls, self._trainer = controls, trainer
-        self._relative_rates: list[float] = []
         self._has_joined = False
 
     def stepped(self) -> None:
-        groups = self._controls.optimizer.param_groups
-        if groups[0].get("relative_step"):  # the scheduler is about to overwrite them
-            self._relative_rates = [group["lr"] for group in groups]
         if not self._has_joined:  # the trackers are made after the optimizer
             self._has_joined = True
             for tracker in getattr(self._trainer.accelerator, "trackers", ()):
@@ -46,14 +42,17 @@ class Trackers:
 
     def _rates(self, names: list[str]) -> dict[str, float]:
         """Kohya has logged ``lr/NAME`` for each group in turn, or ``lr`` for the first."""
-        groups = self._controls.optimizer.param_groups
-        if place := self._trainer.place_of(self._controls.optimizer):
+        optimizer = self._controls.optimizer
+        groups = optimizer.param_groups
+        if place := self._trainer.place_of(optimizer):
             names = [f"lr/optimizer{place}"]  # of several optimizers, Kohya names only the first
         elif names != ["lr"] and len(names) != len(groups):  # SD3's LoRA gives two one name
             (labels,) = self._trainer.variables("lr_descriptions")
             names = [f"lr/{x}" for x in labels or (f"group{at}" for at in range(len(groups)))]
-        rates = dict(zip(names, self._relative_rates, strict=False))
+        rates = {}
         for name, group in zip(names, groups, strict=False):
+            if group.get("relative_step") and (state := optimizer.state.get(group["params"][0])):
+                rates[name] = optimizer._get_lr(group, state)  # as Kohya's own scheduler asks
             for product, factor in _PRODUCTS.items():
                 if "d" in group and factor in group:
                     rates[f"lr/{product}{name[2:]}"] = float(group["d"] * group[factor])

@@ -59,6 +59,7 @@ def settings(name="ProdigyPlusScheduleFree", *more_args, **changes):
         fused_backward_pass=False,
         optimizer_per_group=False,  # as under fused_optimizer_groups
         forgets_train=False,
+        group_names=("textencoder", "unet"),
         save_state=None,
         resume=None,
         logging_dir=None,
@@ -128,6 +129,7 @@ def _train(args, calls_eval):
             "lr": args.lora_plus * args.learning_rate,
         },
     ]
+    lr_descriptions = args.group_names
     shares = [[group] for group in groups] if args.optimizer_per_group else [groups]
     raw, *others = [get_optimizer(args, share) for share in shares]
     switches = calls_eval and args.optimizer_type.endswith("ScheduleFree")
@@ -190,8 +192,8 @@ def _train(args, calls_eval):
                     run.saved[global_step] = weights()
                 train_fn()
                 run.losses.append(loss.item())
-                names = zip(("lr/textencoder", "lr/unet"), raw.param_groups, strict=False)
-                rates = {name: group["lr"] for name, group in names}
+                names = zip(lr_descriptions, raw.param_groups, strict=False)
+                rates = {f"lr/{name}": group["lr"] for name, group in names}
                 accelerator.log({"loss": loss.item(), **rates}, step=global_step)
             if global_step >= args.max_train_steps:
                 break

@@ -170,6 +170,28 @@ def test_without_the_average_the_scheduler_runs_and_takes_a_new_rate(name, tmp_p
     assert journey.seen_in(tmp_path / "b")["rates"][:2] == pytest.approx([4 / 6, 2 / 6])
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("Adafactor", "Adafactor --optimizer_args warmup_init=True"),
+        ("Prodigy", "Prodigy"),
+        ("prodigyplus.ProdigyPlusScheduleFree", "ProdigyPlusScheduleFree"),
+    ],
+)
+def test_the_rates_are_logged_as_under_the_old_type(theirs, ours, tmp_path):
+    script, flags = prepared("train_network", tmp_path)
+    logged = []
+    for at, name in enumerate((ours.replace(ours.split()[0], theirs), f"kohya_hooks.{ours}")):
+        folder = tmp_path / str(at)
+        more = f"--logging_dir {folder}/logs --max_train_steps 3 --learning_rate 1"
+        journey.run(install, script, folder, f"{flags} {more} --optimizer_type {name}")
+        logged.append({k: x for k, x in journey.curves_in(folder).items() if k.startswith("lr")})
+    # Prodigy + Schedule-Free has had a curve more, d*eff_lr, since the version that Kohya pins.
+    assert logged[1].keys() >= logged[0].keys() >= {"lr/unet", "lr/textencoder"}
+    if theirs == "Adafactor":
+        assert logged[1]["lr/unet"] == pytest.approx(logged[0]["lr/unet"], rel=1e-3, abs=0)
+
+
 def test_the_last_line_for_a_wrong_type_names_the_right_one(tmp_path):
     script, flags = prepared("train_network", tmp_path)
     flags += " --optimizer_type kohya_hooks.Auto"

@@ -51,6 +51,13 @@ def test_each_groups_rate_is_logged_under_kohyas_name_for_the_group(name, tmp_pa
     assert {len(curve) for curve in curves.values()} == {10}
 
 
+def test_of_two_groups_with_one_name_the_last_is_logged_as_kohya_does(tmp_path):
+    run, curves = logged(tmp_path, "Prodigy", group_names=("encoder", "encoder"))
+    assert curves.keys() == {"lr/encoder", "lr/d*lr/encoder"}
+    d = float(run.optimizer.param_groups[1]["d"])
+    assert curves["lr/d*lr/encoder"][-1] == pytest.approx(2 * d)
+
+
 def test_several_optimizers_do_not_share_a_curve(tmp_path):
     run, curves = logged(tmp_path, "Prodigy", optimizer_per_group=True)
     first, second = (x.param_groups[0]["d"] for x in (run.optimizer, *run.others))
@@ -59,5 +66,6 @@ def test_several_optimizers_do_not_share_a_curve(tmp_path):
 
 
 def test_adafactors_relative_rate_is_logged_as_it_warms_up(tmp_path):
-    _, curves = logged(tmp_path, "Adafactor", optimizer_args=["warmup_init=True"])
-    assert curves["lr/unet"] == pytest.approx([1e-6 * step for step in range(2, 12)])
+    arguments = ["warmup_init=True", "scale_parameter=False"]
+    _, curves = logged(tmp_path, "Adafactor", optimizer_args=arguments)
+    assert curves["lr/unet"] == pytest.approx([1e-6 * step for step in range(1, 11)])

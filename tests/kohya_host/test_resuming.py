@@ -1,7 +1,11 @@
 """``--resume`` with settings that Kohya alone would lose."""
 
 import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 
+import kohya_hooks
 from cases import assert_same
 from loop import SETTINGS, settings, train
 
@@ -75,3 +79,35 @@ def test_a_resumed_state_that_turns_the_average_on_still_saves_it(tmp_path):
     whole = train(settings(save_state=tmp_path), "sdxl_train.py", calls_eval=False)
     args = settings(PRODIGY, "use_schedulefree=False", resume=tmp_path)
     assert_same(train(args, "sdxl_train.py", calls_eval=False).final, whole.final)
+
+
+@pytest.fixture
+def accelerator():
+    yield Accelerator(cpu=True)
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_a_script_that_ignores_resume_is_found_out(accelerator, tmp_path, caplog):
+    args = settings(resume=tmp_path)  # the optimizer finds this and the accelerator here
+    model = torch.nn.Linear(2, 2)
+    kohya_hooks.AdamW(model.parameters(), lr=args.learning_rate)
+    for _ in range(2):
+        with accelerator.accumulate(model):
+            pass
+    assert ["did not load the state" in message for message in caplog.messages] == [True]
+
+
+class SdxlControlNet(torch.nn.Linear):
+    def load_state_dict(self, state_dict, strict=True, assign=True):
+        super().load_state_dict(state_dict, strict, assign)
+
+
+def test_sdxls_control_net_loads_into_the_tensors_that_are_trained(accelerator, tmp_path):
+    args, model = settings(), SdxlControlNet(2, 2)
+    weight, saved = model.weight, model.weight.detach().clone()
+    accelerator.prepare(model, kohya_hooks.AdamW(model.parameters(), lr=args.learning_rate))
+    accelerator.save_state(tmp_path)
+    weight.data.zero_()
+    accelerator.load_state(tmp_path)
+    assert model.weight is weight
+    assert torch.equal(weight, saved)
