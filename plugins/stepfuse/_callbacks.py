@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
+import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepfuse._optimizer.host import Optimizer, keeping_version
 
@@ -33,6 +34,14 @@ def rates(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, float | Tens
     return {"learning_rate": optimizer.controls.rate(group), **found}
 
 
+def clip_to(optimizer: Optimizer, limit: float | None) -> None:
+    """Add a trainer's limit to a fused optimizer's own. None, 0 or less is no limit."""
+    limits = [x for x in (limit, optimizer.param_groups[0]["max_grad_norm"]) if x and x > 0]
+    # The norm is logged, and with neither the guard nor a limit it would not be measured.
+    is_guarded = all(group["skip_nonfinite"] for group in optimizer.param_groups)
+    optimizer.controls.clip_to(min(limits, default=None if is_guarded else math.inf))
+
+
 class Optimizers:
     """Those of a trainer's optimizers that are ours."""
 
@@ -54,6 +63,16 @@ class Optimizers:
             if not trained.isdisjoint(_parameters(earlier)):
                 earlier.remove_hooks()
         _have_fused.update(self.fused)
+
+    @contextmanager
+    def fusing(self, model: nn.Module, scaler: Any, limit: float | None) -> Iterator[None]:
+        """Have the fused ones do in backward what the trainer would do after it."""
+        with ExitStack() as stack:
+            for optimizer in self.fused:
+                optimizer.attach(model=model, scaler=scaler)
+                clip_to(optimizer, limit)
+                stack.callback(optimizer.controls.clip_to, None)
+            yield
 
     def train(self) -> None:
         for optimizer in self.ours:

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+import inspect
+import warnings
+from collections.abc import Callable, Sized
 from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
 
-from stepfuse._callbacks import Optimizers, rates, unwrapped, wrapping
+from stepfuse._callbacks import Optimizers, clip_to, rates, unwrapped, wrapping
+from stepfuse._optimizer.host import Optimizer
 
 __all__ = ["StepfuseCallback"]
 
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 # Lightning is slow to log a value, and layer-wise rates make hundreds of groups.
 _MOST_GROUPS_LOGGED = 8
 
 
 def _callback_of_each_package() -> Any:
     """Each package's Trainer takes only its own Callback, and both may be installed."""
-    names = ("lightning.pytorch", "pytorch_lightning")
-    packages = [importlib.import_module(x) for x in names if find_spec(x.partition(".")[0])]
+    packages = [importlib.import_module(x) for x in _PACKAGES if find_spec(x.partition(".")[0])]
     if not packages:
         message = "stepfuse.lightning needs Lightning: pip install lightning"
         raise ModuleNotFoundError(message, name="lightning")
@@ -42,7 +46,8 @@ class StepfuseCallback(_Callback):
 
     def __init__(self) -> None:
         self._until_the_end, self._during_backward = ExitStack(), ExitStack()
-        self._to_log: dict[str, float | Tensor] = {}
+        self._limits: dict[Optimizer, float | None] = {}  # that Lightning has asked for
+        self._stepped: dict[Optimizer, dict[str, float | Tensor]] = {}  # in this batch
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A checkpoint is loaded next. Over the training weights of an earlier fit, it would be
@@ -50,15 +55,18 @@ class StepfuseCallback(_Callback):
         _optimizers(trainer).eval()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        optimizers = _optimizers(trainer)
+        optimizers, precision = _optimizers(trainer), trainer.precision_plugin
         optimizers.begin_run()
-
+        if obstacle := _clipping_that_needs_gradients(trainer, pl_module):
+            for optimizer in optimizers.fused:
+                _stop_fusing(optimizer, obstacle)
+        limit, scaler = trainer.gradient_clip_val, getattr(precision, "scaler", None)
+        self._limits = dict.fromkeys(optimizers.fused, limit)
+        enter = self._until_the_end.enter_context
+        enter(optimizers.fusing(trainer.model, scaler, limit))
+        enter(wrapping(precision, "clip_gradients", self._clip))
         # Lightning's own event comes once the weights have been taken, or not at all.
-        def save(save_checkpoint: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            with optimizers.showing_the_average():
-                return save_checkpoint(*args, **kwargs)
-
-        self._until_the_end.enter_context(wrapping(trainer, "save_checkpoint", save))
+        enter(wrapping(trainer, "save_checkpoint", partial(_save, optimizers)))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         _optimizers(trainer).train()
@@ -72,19 +80,23 @@ class StepfuseCallback(_Callback):
         self._during_backward.close()
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        if (ours := unwrapped(optimizer)) is None:
-            return
-        groups = ours.param_groups
-        for at, group in enumerate(groups[:_MOST_GROUPS_LOGGED]):
-            suffix = _suffix(trainer, ours) + (f"/group{at}" if len(groups) > 1 else "")
-            self._to_log |= {
-                f"stepfuse/{name}{suffix}": x for name, x in rates(ours, group).items()
+        if (ours := unwrapped(optimizer)) is not None:
+            groups = ours.param_groups[:_MOST_GROUPS_LOGGED]
+            self._stepped[ours] = {
+                name + _numbered("group", at, groups): value
+                for at, group in enumerate(groups)
+                for name, value in rates(ours, group).items()
             }
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
-        values, self._to_log = self._to_log, {}
-        if not trainer.barebones:
-            pl_module.log_dict(values, on_step=True, on_epoch=False)
+        stepped, self._stepped = self._stepped, {}
+        every = [*map(unwrapped, trainer.optimizers)]
+        for optimizer, values in () if trainer.barebones else stepped.items():
+            if optimizer.controls.is_fused:
+                values["grad_norm"] = optimizer.grad_norm
+            prefix = "stepfuse" + _numbered("optimizer", every.index(optimizer), every)
+            named = {f"{prefix}/{name}": value for name, value in values.items()}
+            pl_module.log_dict(named, on_step=True, on_epoch=False)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         _optimizers(trainer).eval()
@@ -101,10 +113,35 @@ class StepfuseCallback(_Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer)
 
+    def _clip(
+        self,
+        clip_gradients: Callable[..., None],
+        /,
+        optimizer: Any,
+        clip_val: float = 0.0,
+        gradient_clip_algorithm: Any = "norm",
+    ) -> None:
+        """Only under manual optimization can this ask for what was not known before backward."""
+        ours, late = unwrapped(optimizer), " This step was not clipped as asked."
+        if ours is None or not ours.controls.is_fused:
+            clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+        elif clip_val > 0 and gradient_clip_algorithm == "value":
+            _stop_fusing(ours, "Clipping by value", late)
+        elif clip_val > 0 and clip_val != self._limits.get(ours):
+            self._limits[ours] = clip_val
+            clip_to(ours, clip_val)
+            if clip_val != ours.param_groups[0]["max_grad_norm"]:
+                warnings.warn(
+                    "With fused_back_pass=True, clip_gradients() comes after the update, so its "
+                    f"limit holds from the next step.{late} To clip every step, give the "
+                    "optimizer that limit as max_grad_norm.",
+                    stacklevel=1,
+                )
+
     def _finish(self, trainer: Any) -> None:
         self._during_backward.close()
         self._until_the_end.close()
-        self._to_log = {}
+        self._limits, self._stepped = {}, {}
         _optimizers(trainer).eval()
 
 
@@ -113,6 +150,36 @@ def _optimizers(trainer: Any) -> Optimizers:
     return Optimizers(trainer.optimizers)
 
 
-def _suffix(trainer: Any, optimizer: Any) -> str:
-    every = [*map(unwrapped, trainer.optimizers)]
-    return f"/optimizer{every.index(optimizer)}" if len(every) > 1 else ""
+def _save(optimizers: Optimizers, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with optimizers.showing_the_average():
+        return save(*args, **kwargs)
+
+
+def _numbered(kind: str, at: int, among: Sized) -> str:
+    return f"/{kind}{at}" if len(among) > 1 else ""
+
+
+def _clipping_that_needs_gradients(trainer: Any, pl_module: Any) -> str | None:
+    """torch's own functions would find nothing to clip, and say nothing, so they are looked for."""
+    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
+        return "Clipping by value"
+    own = (x for x in type(pl_module).__mro__ if not x.__module__.startswith(_PACKAGES))
+    for name, member in (item for cls in own for item in vars(cls).items()):
+        code = (
+            getattr(inspect.unwrap(member), "__code__", None)
+            if inspect.isfunction(member)
+            else None
+        )
+        calls_torch = code and {"clip_grad_norm_", "clip_grad_value_"} & {*code.co_names}
+        if calls_torch or name == "configure_gradient_clipping":
+            return f"The clipping in the model's {name}"
+    return None
+
+
+def _stop_fusing(optimizer: Optimizer, obstacle: str, more: str = "") -> None:
+    optimizer.remove_hooks()
+    warnings.warn(
+        f"{obstacle} needs the gradients after backward, so fused_back_pass is now off.{more} "
+        "To fuse, drop that clipping and give the optimizer max_grad_norm.",
+        stacklevel=1,
+    )

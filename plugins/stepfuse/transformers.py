@@ -55,6 +55,11 @@ class StepfuseCallback(TrainerCallback):
             )
         self._optimizers, self._last_step = Optimizers([trainer.optimizer]), {}
         self._optimizers.begin_run()
+        self._until_the_end.enter_context(
+            self._optimizers.fusing(
+                trainer.model_wrapped, trainer.accelerator.scaler, args.max_grad_norm
+            )
+        )
         # A run that is resumed at its end goes straight on to load the best model.
         self._optimizers.eval()
         # No event comes before a micro-batch, a save or an entry in the log's history.
@@ -95,4 +100,6 @@ class StepfuseCallback(TrainerCallback):
     def _log(self, log: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
         if "learning_rate" in logs:
             logs.update({name: float(value) for name, value in self._last_step.items()})
+            for optimizer in self._optimizers.fused:
+                logs["grad_norm"] = float(optimizer.grad_norm)
         return log(logs, *args, **kwargs)

@@ -10,6 +10,9 @@ import cases
 #: In torch, as native kernels would be compiled for each.
 OPTIMIZERS = {name: partial(make, backend="torch") for name, make in cases.PLAIN.items()}
 AVERAGED = OPTIMIZERS["prodigy"]
+FUSED = {"fused_back_pass": True, "bucket_size": 1}
+#: Its step is in proportion to the gradient, so it shows any clipping or loss scale.
+FUSED_NAG = partial(OPTIMIZERS["nag"], **FUSED)
 #: The labels are far away, so the gradients agree and d grows within a few steps.
 ROWS = [{"x": cases.noise((6,), at), "labels": 9 + cases.noise((2,), at, 1)} for at in range(10)]
 
@@ -44,7 +47,10 @@ class Step(NamedTuple):
 
 
 def replay(make, batches, sizes=None, divisor=None, clip=None, net=None):
-    """Each step of a plain loop. ``sizes`` gives each step's number of batches."""
+    """Each step of a plain loop. ``sizes`` gives each step's number of batches.
+
+    ``clip`` is called with the parameters before each step.
+    """
     net, batches = net or Net(), [*batches]
     optimizer, steps = make(net.parameters()), [None]  # so that they count from 1
     for size in sizes or [1] * len(batches):
@@ -52,9 +58,9 @@ def replay(make, batches, sizes=None, divisor=None, clip=None, net=None):
             with optimizer.accumulating(at < size - 1):
                 (net(**batches.pop(0))["loss"] / (divisor or size)).backward()
         grads = [x.grad.flatten() for x in net.parameters() if x.grad is not None]
-        norm = float(torch.cat(grads).norm()) if grads else None
+        norm = float(torch.cat(grads).norm()) if grads else None  # a fused one has taken them
         if clip:
-            torch.nn.utils.clip_grad_norm_(net.parameters(), clip)
+            clip(net.parameters())
         group = optimizer.param_groups[0]
         rate = float(group["lr"] * group.get("d", 1))
         optimizer.step()
@@ -64,3 +70,8 @@ def replay(make, batches, sizes=None, divisor=None, clip=None, net=None):
         optimizer.train()
     assert not batches
     return steps
+
+
+def true_norm(batches):
+    """Of the first step's gradient, over these batches."""
+    return replay(OPTIMIZERS["nag"], batches, [len(batches)])[1].grad_norm

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import stepfuse
-from by_hand import AVERAGED, OPTIMIZERS, ROWS, Net, replay, weights
+from by_hand import AVERAGED, FUSED, FUSED_NAG, OPTIMIZERS, ROWS, Net, replay, true_norm, weights
 from cases import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error:.*without its callback")
@@ -25,7 +25,6 @@ ARGUMENTS = {
     "logging_steps": 1,
     "save_strategy": "no",
 }
-FUSED = {"fused_back_pass": True, "bucket_size": 1}
 
 
 @pytest.fixture
@@ -162,9 +161,9 @@ def test_evaluating_and_predicting_around_two_runs(build):
 @pytest.mark.parametrize("step", [3, 5], ids=["mid-epoch", "between epochs"])
 def test_resuming_is_exact(name, options, step, build, tmp_path):
     make = partial(OPTIMIZERS[name], **options)
-    whole = build(make, save_strategy="steps", save_steps=step)
+    whole = build(make, max_grad_norm=1.0, save_strategy="steps", save_steps=step)
     whole.train()
-    resumed = build(make, Net(seed=1))
+    resumed = build(make, Net(seed=1), max_grad_norm=1.0)
     resumed.train(str(tmp_path / f"checkpoint-{step}"))
     assert_same(weights(resumed.model), weights(whole.model))
     assert logged(resumed, "learning_rate") == logged(whole, "learning_rate")
@@ -206,6 +205,45 @@ def test_accumulation_with_a_short_last_step(options, build, transformers):
     divisor = None if hasattr(trainer, "current_gradient_accumulation_steps") else 2
     steps = replay(AVERAGED, trainer.model.batches, [2, 2, 1, 2], divisor)
     assert_same(weights(trainer.model), steps[4].average)
+
+
+@pytest.mark.parametrize(
+    ("own", "trainers", "limit"),
+    [({}, 1.0, 1.0), ({"max_grad_norm": 0.5}, 1.0, 0.5), ({"max_grad_norm": 2.0}, 0.0, 2.0)]
+    + [({"skip_nonfinite": guard}, 0.0, None) for guard in (True, False)],
+)
+def test_a_fused_optimizer_clips_and_the_true_norm_is_logged(own, trainers, limit, build):
+    arguments = {"max_grad_norm": trainers, "gradient_accumulation_steps": 2, "max_steps": 2}
+    trainer = build(partial(FUSED_NAG, **own), **arguments)
+    trainer.train()
+    batches = trainer.model.batches
+    steps = replay(partial(FUSED_NAG, max_grad_norm=limit), batches, [2, 2])
+    assert_same(weights(trainer.model), steps[2].average)
+    assert logged(trainer, "grad_norm")[0] == pytest.approx(true_norm(batches[:2]))
+    assert trainer.optimizer.optimizer.clipped_steps == (2 if limit else 0)
+
+
+def test_an_ordinary_step_is_clipped_once_by_the_trainer(build):
+    trainer = build(OPTIMIZERS["nag"], max_grad_norm=1.0, max_steps=2)
+    trainer.train()
+    clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=1.0)
+    steps = replay(OPTIMIZERS["nag"], trainer.model.batches, clip=clip)
+    torch.testing.assert_close(weights(trainer.model), steps[2].average)
+    assert logged(trainer, "grad_norm") == pytest.approx([x.grad_norm for x in steps[1:]])
+
+
+def test_the_scaler_reaches_a_fused_optimizer(build, monkeypatch):
+    trainer = build(FUSED_NAG, max_grad_norm=1.0, max_steps=3)
+    # accelerate makes a scaler only on an accelerator.
+    accelerator = trainer.accelerator
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    monkeypatch.setattr(accelerator, "unscale_gradients", lambda: accelerator.scaler.unscale_(ours))
+    ours = trainer.optimizer
+    trainer.train()
+    steps = replay(partial(FUSED_NAG, max_grad_norm=1.0), trainer.model.batches)
+    torch.testing.assert_close(weights(trainer.model), steps[3].average)
+    assert logged(trainer, "grad_norm")[0] == pytest.approx(true_norm(trainer.model.batches[:1]))
+    assert accelerator.scaler.get_scale() == 2048
 
 
 def test_a_real_model_with_the_optimizer_built_by_the_trainer(transformers, tmp_path):

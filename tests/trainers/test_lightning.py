@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import stepfuse
-from by_hand import AVERAGED, OPTIMIZERS, ROWS, Net, replay, weights
+from by_hand import AVERAGED, FUSED, FUSED_NAG, OPTIMIZERS, ROWS, Net, replay, true_norm, weights
 from cases import assert_same
 
 pytestmark = [
@@ -25,7 +26,6 @@ ARGUMENTS = {
     "log_every_n_steps": 1,
     "max_steps": 7,
 }
-FUSED = {"fused_back_pass": True, "bucket_size": 1}
 TRAINING, VALIDATION = DataLoader(ROWS, 2), DataLoader(ROWS, len(ROWS))
 each_package = pytest.mark.parametrize(
     "pl", ["lightning.pytorch", "pytorch_lightning"], indirect=True
@@ -211,6 +211,72 @@ def test_accumulation_with_validation_inside_and_a_short_last_step(options, modu
     assert_same(weights(model.net), steps[4].average)
 
 
+@pytest.mark.parametrize(
+    ("pl", "scaled"),
+    [("lightning.pytorch", False), ("lightning.pytorch", True), ("pytorch_lightning", False)],
+    indirect=["pl"],
+)
+def test_clipping_and_the_scaler_reach_a_fused_optimizer(pl, scaled, module, build, board):
+    class InFloat32(pl.plugins.MixedPrecision):
+        forward_context = nullcontext
+
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024.0, growth_interval=2)
+    model, plugins = module(FUSED_NAG), [InFloat32("16-mixed", "cpu", scaler)] * scaled
+    arguments = {"gradient_clip_val": 1.0, "accumulate_grad_batches": 2, "max_steps": 2}
+    build(logger=board, plugins=plugins, **arguments).fit(model, TRAINING)
+    steps = replay(partial(FUSED_NAG, max_grad_norm=1.0), model.net.batches, [2, 2])
+    torch.testing.assert_close(weights(model.net), steps[2].average)
+    assert board.values["stepfuse/grad_norm"][0] == pytest.approx(true_norm(model.net.batches[:2]))
+    assert scaler.get_scale() == (2048 if scaled else 1024)
+
+
+def _through_lightning(self, optimizer, **_):
+    self.clip_gradients(optimizer, 0.1, "value")
+
+
+def _through_torch(self, optimizer):
+    torch.nn.utils.clip_grad_value_(self.parameters(), 0.1)
+
+
+@pytest.mark.parametrize(
+    ("methods", "arguments"),
+    [
+        ({}, {"gradient_clip_val": 0.1, "gradient_clip_algorithm": "value"}),
+        ({"configure_gradient_clipping": _through_lightning}, {}),
+        ({"on_before_optimizer_step": _through_torch}, {}),
+    ],
+)
+def test_clipping_that_cannot_be_fused_turns_fusing_off(methods, arguments, module, build):
+    model = type("Clips", (module,), methods)(FUSED_NAG)
+    with pytest.warns(UserWarning, match="fused_back_pass is now off"):
+        build(max_steps=2, **arguments).fit(model, TRAINING)
+    clip = partial(torch.nn.utils.clip_grad_value_, clip_value=0.1)
+    steps = replay(OPTIMIZERS["nag"], model.net.batches, clip=clip)
+    assert_same(weights(model.net), steps[2].average)
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_manual_clipping_holds_from_the_second_step_and_is_told(algorithm, module, build):
+    class Manual(module):
+        automatic_optimization = False
+
+        def training_step(self, batch):
+            optimizer = self.optimizers()
+            for waits in (True, False):
+                with optimizer.accumulating(waits):
+                    self.manual_backward(self.net(**batch)["loss"])
+            self.clip_gradients(optimizer, 0.1, algorithm)
+            optimizer.step()
+            optimizer.zero_grad()
+            seen.append(torch.nn.utils.parameters_to_vector(self.parameters()).detach())
+
+    seen, model = [], Manual(partial(FUSED_NAG, lr=0.01, momentum=0.0))
+    with pytest.warns(UserWarning, match="This step was not clipped"):
+        build(max_steps=2).fit(model, TRAINING)
+    gradient = (seen[0] - seen[1]) / 0.01
+    assert 0.05 < gradient.norm(2 if algorithm == "norm" else torch.inf) < 0.1001
+
+
 def test_several_optimizers(module, build, saver, board, tmp_path):
     makers = [partial(torch.optim.SGD, lr=0.1), AVERAGED, partial(OPTIMIZERS["auto"], **FUSED)]
 
@@ -234,7 +300,7 @@ def test_several_optimizers(module, build, saver, board, tmp_path):
         steps = replay(makers[at], model.net[at].batches)
         assert_same(weights(model.net[at]), steps[4].average)
         assert_same(saved(tmp_path / "9.ckpt")[f"{at}.first.bias"], steps[3].average["first.bias"])
-        got = board.values[f"stepfuse/learning_rate/optimizer{at}"]
+        got = board.values[f"stepfuse/optimizer{at}/learning_rate"]
         assert got == pytest.approx([x.rate for x in steps[1:]])
 
 
