@@ -12,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -147,6 +147,10 @@ class _IdleReducer:
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *args, **kwargs: None
+
+    def _get_ddp_logging_data(self) -> SimpleNamespace:
+        """Lightning reads this when a run ends."""
+        return SimpleNamespace(strs_map={}, ints_map={})
 
 
 def idle_ddp(model: Any) -> Callable[[], None]:
