@@ -169,11 +169,18 @@ def test_resuming_is_exact(name, options, step, build, tmp_path):
     assert logged(resumed, "learning_rate") == logged(whole, "learning_rate")
 
 
-@pytest.mark.parametrize("ending", ["last step", "early stopping", "only the best is saved"])
-def test_the_best_model_stays_as_it_was_saved(ending, build, transformers, tmp_path):
+@pytest.mark.parametrize(
+    "ending", ["last step", "early stopping", "a stop between saves", "only the best is saved"]
+)
+def test_the_best_model_stays_as_it_was_saved(ending, build, at, transformers, tmp_path):
+    stop = at("on_step_end", 5, lambda control: setattr(control, "should_training_stop", True))
+    callbacks = {
+        "early stopping": [transformers.EarlyStoppingCallback(1)],
+        "a stop between saves": [stop],
+    }
     scores = iter([2, 1, 3, 4, 5, 6])
     trainer = build(
-        callbacks=[transformers.EarlyStoppingCallback(1)] * (ending == "early stopping"),
+        callbacks=callbacks.get(ending, ()),
         metrics=lambda _: {"score": next(scores)},
         eval_strategy="steps",
         eval_steps=2,
