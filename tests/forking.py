@@ -1,11 +1,12 @@
 """Runs functions in fresh processes, forked from one that has done the slow imports."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 # Any that are not installed are passed over.
@@ -31,8 +32,19 @@ def _child(log, environment, function, args):
     sys.stdout.flush()
 
 
+def _start_server():
+    """In older Pythons it ignores our path, and would not find the tiny models."""
+    path = [
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+        str(Path(__file__).with_name("kohya_host")),
+    ]
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(path)):
+        multiprocessing.forkserver.ensure_running()
+
+
 def run_ranks(function, *args, environments=({},), timeout=180):
     """Call ``function(*args)`` in one process for each environment, all at once."""
+    _start_server()
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(rank)) for rank in range(len(environments))]
         processes = [

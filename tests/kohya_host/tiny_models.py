@@ -117,6 +117,7 @@ def home_of(name):
 
 
 def install():
+    sys.path.insert(0, os.environ["SD_SCRIPTS"])  # a forked process has its parent's path
     Accelerator.prepare_model = _ddp_unless_frozen(Accelerator.prepare_model)
     strategy_base.TokenizeStrategy._load_tokenizer = tokenizer
     home_of("_load_target_model")._load_target_model = _sd15
