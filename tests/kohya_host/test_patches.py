@@ -1,6 +1,7 @@
 """The launcher on each layout of sd-scripts, and what is said of a patch that never ran."""
 
 import argparse
+import logging
 import runpy
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ AS_IN_0_11 = {"optimizer": DEFINITION, "train_util": "from .optimizer import get
 def _launch(*argv):
     for name in [name for name in sys.modules if name.split(".")[0] == "library"]:
         del sys.modules[name]  # the real one, which is there when SD_SCRIPTS is set
+    logging.getLogger().handlers.clear()  # and its handler, which wraps lines
     sys.argv = ["kohya_hooks", *argv]
     runpy.run_module("kohya_hooks", run_name="__main__")
 
