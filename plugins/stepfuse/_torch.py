@@ -18,6 +18,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo as disable_on_first_call
+from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,11 +81,6 @@ def is_in_backward() -> bool:
     return backward_id() != -1
 
 
-def is_in_nested_backward() -> bool:
-    """In a callback: whether the backward that has ended is part of another, as a checkpoint's."""
-    return torch._C._current_autograd_node() is not None
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     """Have it called when the present backward has ended well. No public hook runs then."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -143,6 +139,9 @@ def fsdp_modules() -> list[Any]:
 class _IdleReducer:
     """Takes every call that DDP makes to its reducer and its logger."""
 
+    def __init__(self, is_wanted: Callable[[], bool], hook: RemovableHandle) -> None:
+        self.is_wanted, self.hook = is_wanted, hook
+
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -153,27 +152,32 @@ class _IdleReducer:
         return SimpleNamespace(strs_map={}, ints_map={})
 
 
-def idle_ddp(model: Any) -> Callable[[], None]:
-    """Stop DDP's averaging and free its buckets, which nothing public does. Returns the way back.
+def idle_ddp(model: Any, is_wanted: Callable[[], bool]) -> None:
+    """Stop DDP's averaging and free its buckets, which nothing public does, while that is wanted.
 
     Its forward pass still moves inputs and shares buffers.
     """
     model._remove_autograd_hooks()
-    model.reducer = model.logger = _IdleReducer()
-
-    def revive() -> None:
-        params, sparse = model._build_params_for_reducer()
-        names = model._build_debug_param_to_name_mapping(params)
-        model._ddp_init_helper(params, sparse, names, model.static_graph)
-        if model.static_graph:
-            model.static_graph = False
-            model._set_static_graph()
-
-    return revive
+    hook = model.register_forward_pre_hook(revive_if_unwanted)
+    model.reducer = model.logger = _IdleReducer(is_wanted, hook)
 
 
 def is_idle(model: Any) -> bool:
     return isinstance(model.reducer, _IdleReducer)
+
+
+@never_compiled
+def revive_if_unwanted(model: Any, *_: Any) -> None:
+    """Undo `idle_ddp`."""
+    if not is_idle(model) or model.reducer.is_wanted():
+        return
+    model.reducer.hook.remove()
+    params, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(params)
+    model._ddp_init_helper(params, sparse, names, model.static_graph)
+    if model.static_graph:
+        model.static_graph = False
+        model._set_static_graph()
 
 
 def ddp_extra(model: Any) -> str | None:

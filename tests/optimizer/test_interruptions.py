@@ -219,6 +219,10 @@ def test_the_batch_after_a_failed_backward_trains_with_one_warning(clear, nested
 def test_a_batch_may_be_dropped_after_its_backward_but_step_may_not_be_forgotten():
     model, optimizer = network()
     backward(model)
+    for _ in range(2):
+        optimizer.zero_grad()
+        with pytest.warns(RuntimeWarning, match=r"another backward came before step\(\)"):
+            backward(model)
     optimizer.zero_grad()
     with pytest.raises(RuntimeError, match=r"optimizer\.step\(\) once"):
         backward(model)

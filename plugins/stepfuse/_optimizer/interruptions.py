@@ -9,9 +9,11 @@ import warnings
 import weakref
 from collections.abc import Callable
 
-from stepfuse._torch import after_backward, backward_id, is_in_backward, is_in_nested_backward
+from stepfuse._torch import after_backward, backward_id, is_in_backward
 
 from .step import Stepper
+
+_EXCUSED = 2
 
 
 class Interruptions:
@@ -26,7 +28,7 @@ class Interruptions:
     def restart(self) -> None:
         # Autograd reports no failure, but it lets go of a callback that it will never call.
         self._backwards: dict[int, weakref.ref[Callable[[], None]]] = {}
-        self._is_busy = self._was_cleared = self._is_noted = self._may_fail_unseen = False
+        self._is_busy = self._was_cleared = self._is_noted = False
 
     def __enter__(self) -> None:
         self._is_busy = True
@@ -41,7 +43,6 @@ class Interruptions:
 
         def finish() -> None:
             self._backwards.pop(key, None)
-            self._may_fail_unseen |= is_in_nested_backward()
             then()
 
         self._backwards[key] = weakref.ref(finish)
@@ -51,8 +52,8 @@ class Interruptions:
         self._has_stepped = True
 
     def note_zero_grad(self) -> None:
-        # A loop that has never called step() has forgotten it, and is left to get that error.
-        is_excused = self._has_stepped or self._may_fail_unseen
+        # A loop that still has not called step() has forgotten it, and is left to get that error.
+        is_excused = self._has_stepped or self._partial_steps < _EXCUSED
         self._was_cleared = is_excused and self._stepper.has_taken and not is_in_backward()
 
     def cause(self, for_gradient: bool) -> str | None:

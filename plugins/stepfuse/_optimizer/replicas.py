@@ -34,7 +34,7 @@ class Replicas:
         self._ranks, self._meeting_place = dist.get_world_size(group), _on_cpu(group)
         self._models: list[DistributedDataParallel] = []
         self._others: list[Slot] = []  # the models' parameters that are not the optimizer's
-        self._undo: list[Callable[[], object]] = []
+        self._has_handed_back = False
         #: False after a forward pass under ``no_sync``.
         self.syncs = True
         self.restart()
@@ -50,32 +50,36 @@ class Replicas:
     def take_over(self, model: DistributedDataParallel) -> None:
         if model in self:
             return
+        _torch.revive_if_unwanted(model)
         if _torch.is_idle(model):
             raise _refusal("that another fused optimizer is attached to")
         if obstacle := _torch.ddp_extra(model):
             raise _refusal(f"with {obstacle}")
-        if dist.get_process_group_ranks(model.process_group) != dist.get_process_group_ranks(
-            self._group
-        ):
+        ours, its = map(dist.get_process_group_ranks, (self._group, model.process_group))
+        if ours != its:
             raise _refusal("on two process groups")
-        note = weakref.WeakMethod(self._note_forward)
+        # The model may outlive the optimizer, so it holds us weakly.
+        this = weakref.ref(self)
+
+        def is_wanted() -> bool:
+            return (alive := this()) is not None and alive.is_wanted
 
         @_torch.never_compiled
         def after_forward(model: Any, _: Any, output: Any) -> None:
-            if (alive := note()) is not None:
-                alive(model, output)
+            if (alive := this()) is not None and alive.is_wanted:
+                alive.note_forward(model, output)
 
-        self._undo += [model.register_forward_hook(after_forward).remove, _torch.idle_ddp(model)]
+        model.register_forward_hook(after_forward)
+        _torch.idle_ddp(model, is_wanted)
         self._models.append(model)
 
-    def hand_back(self) -> None:
-        """DDP averages again from its next forward pass on."""
-        while self._undo:
-            self._undo.pop()()
+    @property
+    def is_wanted(self) -> bool:
+        """Once it is not, DDP averages again from its next forward pass on."""
+        return not self._has_handed_back and self._finish() is not None
 
-    def __del__(self) -> None:
-        if dist is not None and dist.is_initialized():
-            self.hand_back()
+    def hand_back(self) -> None:
+        self._has_handed_back = True
 
     def prepare(self, params: Sequence[Tensor]) -> None:
         """Call with the optimizer's parameters, before the first update."""
@@ -119,7 +123,7 @@ class Replicas:
         add_over_ranks([(self._group, grad) for grad in grads])
         return grads
 
-    def _note_forward(self, model: DistributedDataParallel, output: Any) -> None:
+    def note_forward(self, model: DistributedDataParallel, output: Any) -> None:
         if torch.is_grad_enabled():
             self.syncs = model.require_backward_grad_sync
             # A gradient's own hook cannot do this: it may run in a checkpoint's nested backward.
