@@ -18,11 +18,11 @@ ALL = {
     name: make if name in ("adamw", "prodigy") else partial(make, backend="torch")
     for name, make in cases.ALL.items()
 }
-MATRIX_ALGEBRA = ["auto", "kron", "prodigy-1.9-muon"]
+MATRIX_ALGEBRA = ["kron", "prodigy-1.9-muon"]
 SHARDABLE = [
     name
     for name in ALL
-    if not name.startswith(("auto", "kron")) and not ALL[name].keywords.get("use_muon_pp")
+    if not name.startswith("kron") and not ALL[name].keywords.get("use_muon_pp")
 ]
 DEFAULTS = [name for name in SHARDABLE if name in PLAIN]
 
@@ -91,10 +91,12 @@ def weights(model):
     ]
 
 
-def assert_close(got, want, name, tolerance=1e-3):
+def assert_close(got, want, name, tolerance=1e-3, start=None):
     """By a small share of the way that each tensor has come."""
-    for at, (ours, theirs, start) in enumerate(zip(got, want, weights(Model()), strict=True)):
-        assert 0 < (theirs - start).norm() >= (ours - theirs).norm() / tolerance, (name, at)
+    for at, (ours, theirs, first) in enumerate(
+        zip(got, want, weights(start or Model()), strict=True)
+    ):
+        assert 0 < (theirs - first).norm() >= (ours - theirs).norm() / tolerance, (name, at)
 
 
 def sharded(model, mesh=None):

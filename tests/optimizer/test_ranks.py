@@ -29,6 +29,7 @@ from ranks import (
     train,
     weights,
 )
+from stepfuse import _devices
 
 
 def _follows_one_process(engine, names):
@@ -82,7 +83,7 @@ def test_hybrid_sharding():
 
 def _counts_collectives():
     for engine in ("zero", "fsdp"):
-        for name in DEFAULTS:
+        for name in DEFAULTS:  # Auto's matrices fit in one chunk here
             counts = []
             for layers in (1, 12):
                 model, optimizer = build(engine, name, layers)
@@ -101,6 +102,26 @@ def _counts_collectives():
 @telling
 def test_collectives_do_not_grow_with_the_tensors():
     on_ranks(_counts_collectives)
+
+
+def _gathers_a_chunk_at_a_time():
+    model, optimizer = build("fsdp", "auto", layers=12, max_grad_norm=0.3)
+    whole, reference = build("alone", "auto", layers=12, max_grad_norm=0.3)
+    _devices.CPU_CHUNK = 5 * 40 * 40
+    sizes, all_reduce = [], dist.all_reduce
+    dist.all_reduce = lambda x, **options: (sizes.append(x.numel()), all_reduce(x, **options))
+    train(model, optimizer, range(2))
+    sizes.clear()
+    train(model, optimizer, [2])
+    gathered = [size for size in sizes if size > 1000]
+    assert len(gathered) == 3
+    assert max(gathered) <= _devices.CPU_CHUNK
+    train(whole, reference, range(3), alone=True)
+    assert_close(weights(model), weights(whole), "auto", start=Model(12))
+
+
+def test_auto_gathers_one_chunk_of_matrices_in_each_exchange():
+    on_ranks(_gathers_a_chunk_at_a_time)
 
 
 def _guards_and_rounds():

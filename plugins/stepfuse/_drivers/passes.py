@@ -8,9 +8,11 @@ they share after it. A bad gradient's stores are skipped, so it need not be zero
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from stepfuse._language.domains import Domain
 from stepfuse._language.operations import REDUCTIONS, Op
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Store, Trace
 from stepfuse._language.values import Value, operands, source_of
 
 
@@ -23,14 +25,26 @@ def is_guarded_gradient(value: Value) -> bool:
 
 
 class Passes:
-    """``cut`` has the axes along which the tensor is divided."""
+    """``cut`` has the axes along which the tensor is divided.
 
-    def __init__(self, trace: Trace, domains: dict[Value, Domain], cut: frozenset[int]) -> None:
+    Before the first pass, the ``given`` values are known and the stores in ``done`` are made.
+    """
+
+    def __init__(
+        self,
+        trace: Trace,
+        domains: dict[Value, Domain],
+        cut: frozenset[int],
+        given: Collection[Value] = (),
+        done: Collection[Store] = (),
+    ) -> None:
         self.trace, self.domains, self._cut = trace, domains, cut
-        self.divided_stores = [store for store in trace.stores if self.is_divided(store.old)]
-        self.shared_stores = [store for store in trace.stores if not self.is_divided(store.old)]
+        stores = [store for store in trace.stores if store not in done]
+        self.divided_stores = [store for store in stores if self.is_divided(store.old)]
+        self.shared_stores = [store for store in stores if not self.is_divided(store.old)]
         #: Each comes after those that it needs.
-        self.totals = [x for x in domains if x.op in REDUCTIONS and self._is_total(x)]
+        reductions = (x for x in domains if x.op in REDUCTIONS and x not in given)
+        self.totals = [*filter(self._is_total, reductions)]
 
         #: The first pass that could use each value.
         self.ready: dict[Value, int] = {}

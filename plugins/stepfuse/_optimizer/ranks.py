@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from stepfuse._drivers.sharded.whole import Whole
 from stepfuse._errors import OptionError
-from stepfuse._language.domains import needs_whole_tensors
 from stepfuse._state.loading import Entry
 from stepfuse._state.shards import shard_of
 from stepfuse._torch import is_flat_shard, is_sharded
@@ -44,7 +44,7 @@ def admit(algorithm: Algorithm, group: Group, supports_flat_params: bool) -> Non
         shard_of(param)
     declared = Declared(algorithm, group)
     if any(
-        algorithm.has_occasional_calls or needs_whole_tensors(declared.trace(Entry(param, 0, {})))
+        algorithm.has_occasional_calls or not Whole(declared.trace(Entry(param, 0, {}))).is_possible
         for param in sharded
         if param.numel()
     ):

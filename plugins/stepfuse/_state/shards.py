@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -107,8 +107,12 @@ def provide_state(
     rows: Tensor,
     shard: Shard,
     number: Callable[[str], float],
+    whole: Container[str],
 ) -> None:
-    """Make the state that ``trace`` declares for a sharded parameter. ``rows`` are updated here."""
+    """Make the state that ``trace`` declares for a sharded parameter. ``rows`` are updated here.
+
+    Every rank has all of the state that is named in ``whole``.
+    """
     has_rows = trace.shape[0] > 1
     tensors = {key: x for key, x in state.items() if isinstance(x, Tensor)}
     own = {key: own_rows(x, param) if has_rows else x for key, x in tensors.items()}
@@ -117,8 +121,8 @@ def provide_state(
         changes[name] = sharded_like(new, param) if has_rows and new is not None else new
     recoding.apply(state, changes)
     for key, spec in trace.states.items():
-        assert isinstance(key, str)  # lists are for matrix algebra
-        divided = 0 in state_domain(trace, spec).axes and has_rows
+        assert isinstance(key, str)  # only Kron has lists
+        divided = has_rows and key not in whole and 0 in state_domain(trace, spec).axes
         entry = state.get(key)
         if entry is None:
             entry = _start(trace, spec, rows, shard, divided)

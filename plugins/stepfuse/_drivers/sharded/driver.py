@@ -1,40 +1,41 @@
 """Updates DTensor parameters, each rank its own rows.
 
 All tensors take each pass together, so that one collective a pass exchanges all their totals.
+Matrix algebra takes one more for each chunk of whole matrices.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse._devices import slices
+from stepfuse._devices import chunk_elements, slices
 from stepfuse._drivers.collectives import add_over_ranks
-from stepfuse._drivers.passes import Passes
 from stepfuse._drivers.sums import Sums
 from stepfuse._drivers.tasks import Batch
 from stepfuse._language import blocking, randomness
-from stepfuse._language.domains import domains
 from stepfuse._language.operations import Op
 from stepfuse._language.trace import SKIPPED, Store
 from stepfuse._language.values import Value, source_of
 from stepfuse._state import storage
+from stepfuse._state.blocks import largest_state
 from stepfuse._state.encoding import Encoded
 from stepfuse._state.shards import Shard, own_rows, provide_state, shard_of
 from stepfuse._state.storage import storage_of
 from stepfuse._torch import local
 
 from .evaluation import Evaluation
+from .whole import Whole
 
 
 class ShardedDriver:
     def __init__(self) -> None:
-        self._passes: dict[Hashable, tuple[Encoded, Passes]] = {}
+        self._plans: dict[Hashable, tuple[Encoded, Whole]] = {}
 
     def accepts(self, batch: Batch) -> bool:
         return batch.members.sharded
@@ -42,6 +43,13 @@ class ShardedDriver:
     def run(self, batches: list[Batch], sums: Sums) -> None:
         families = [_Family(*self._plan(batch), batch, sums) for batch in batches]
         add_over_ranks([item for family in families for item in family.to_gather()])
+        for family in families:
+            family.provide_state()
+        for wave in _waves(family for family in families if family.whole):
+            gradients = [family.own_rows_of_gradients(some) for family, some in wave]
+            add_over_ranks([(x.group, each) for (x, _), each in zip(wave, gradients, strict=True)])
+            for family, some in wave:
+                family.update_from_whole(some, gradients.pop(0))
         for level in range(max(family.passes.last for family in families) + 1):
             add_over_ranks([item for family in families for item in family.make_pass(level)])
         for family in families:
@@ -50,56 +58,103 @@ class ShardedDriver:
     def end_step(self) -> None:
         """Nothing is kept but plans."""
 
-    def _plan(self, batch: Batch) -> tuple[Encoded, Passes]:
+    def _plan(self, batch: Batch) -> tuple[Encoded, Whole]:
         shape, dtype = tuple(batch.members.params[0].shape), batch.members.params[0].dtype
         key = (batch.variant, shape, dtype)
-        if key not in self._passes:
+        if key not in self._plans:
             trace = batch.variant.trace(shape, dtype, sharded=True)
-            self._passes[key] = (trace, Passes(trace, domains(trace), frozenset({0})))
-        return self._passes[key]
+            self._plans[key] = (trace, Whole(trace))
+        return self._plans[key]
+
+
+def _waves(families: Iterable[_Family]) -> Iterator[list[tuple[_Family, slice]]]:
+    """Whole matrices of any shapes, a chunk or one matrix at a time."""
+    wave: list[tuple[_Family, slice]] = []
+    room = 0
+    for family in families:
+        start, (count, size, device) = 0, family.extent
+        while start < count:
+            if room < size:
+                yield from filter(None, [wave])
+                wave, room = [], chunk_elements(device)
+            stop = min(count, start + max(1, room // size))
+            wave.append((family, slice(start, stop)))
+            start, room = stop, room - (stop - start) * size
+    yield from filter(None, [wave])
 
 
 class _Family:
     """Tensors of one shape, dtype, variant and sharding."""
 
-    def __init__(self, trace: Encoded, passes: Passes, batch: Batch, sums: Sums) -> None:
-        self.passes, self._trace, self._batch, self._sums = passes, trace, batch, sums
-        self._whole, self._states = batch.members.params, batch.members.states
-        self._shard = self._own = shard_of(self._whole[0])
-        self._params = [*map(local, self._whole)]
-        self._grads = [*map(local, map(_placed_like, batch.grads, self._whole))]
+    def __init__(self, trace: Encoded, whole: Whole, batch: Batch, sums: Sums) -> None:
+        self.whole, self.passes = whole, whole.passes
+        self._trace, self._batch, self._sums = trace, batch, sums
+        self._sharded, self._states = batch.members.params, batch.members.states
+        self._shard = self._own = shard_of(self._sharded[0])
+        self._params = [*map(local, self._sharded)]
+        self._grads = [*map(local, map(_placed_like, batch.grads, self._sharded))]
         self._totals: dict[Value, Tensor] = {}
+        # In chunks: this rank's parts of the totals, and the small values from whole matrices.
+        self._parts: dict[Value, list[Tensor]] = defaultdict(list)
+        self._given: dict[Value, list[Tensor]] = defaultdict(list)
+        self.group = self._own.group
+        #: The number of tensors, the elements of a whole one or of its largest state, and where.
+        self.extent = (
+            len(self._params),
+            max(trace.param.size, largest_state(trace)),
+            self._params[0].device,
+        )
         # The state of a single row has no axis to be cut along, so every rank updates a copy.
         self._copied = self._trace.shape[0] == 1 and self._own.group is not None
 
     def to_gather(self) -> list[tuple[Any, Tensor]]:
         if not self._copied:
             return []
-        shape = (2, len(self._whole), *self._trace.shape)
+        shape = (2, len(self._sharded), *self._trace.shape)
         both = self._params[0].new_zeros(shape, dtype=self._trace.working_dtype)
         if self._own.stop > self._own.start:
             both[0], both[1] = torch.stack(self._params), torch.stack(self._grads)
         self._params, self._grads, self._shard = [*both[0]], [*both[1]], Shard(0, 1, None)
         return [(self._own.group, both)]
 
+    def provide_state(self) -> None:
+        numbers = () if self._trace.only_reads else self._batch.host_numbers()
+        each = zip(self._states, self._sharded, self._params, numbers, strict=False)
+        for state, param, rows, number in each:
+            provide_state(self._trace, state, param, rows, self._shard, number, self.whole.keys)
+
+    def own_rows_of_gradients(self, some: slice) -> Tensor:
+        """With zeros for the other ranks', so that the sum over the ranks is the whole."""
+        own = torch.stack(self._grads[some])
+        whole = own.new_zeros((len(own), *self._trace.shape))
+        whole[:, self._own.start : self._own.stop] = own
+        return whole
+
+    def update_from_whole(self, some: slice, gradients: Tensor) -> None:
+        """This is the only pass of a rule that has matrix algebra."""
+        numbers = self._numbers(some)
+        given = self.whole.run(gradients, [*self._states[some]], numbers, self._shard)
+        load = partial(self._load, some, numbers)
+        self._pass_over(some, Evaluation(self.passes, self._shard, load, {}, given), 0)
+        for value in (x for x in given if not self.passes.is_divided(x)):
+            self._given[value].append(given[value])
+
     def make_pass(self, level: int) -> list[tuple[Any, Tensor]]:
         """Returns this rank's partial sums, which must be added over the ranks in place."""
-        if level == 0 and not self._trace.only_reads:
-            each = zip(
-                self._states, self._whole, self._params, self._batch.host_numbers(), strict=True
-            )
-            for state, param, rows, number in each:
-                provide_state(self._trace, state, param, rows, self._shard, number)
+        totals = self.passes.totals_of(level)
+        if not self.whole and (totals or level == self.passes.last):
+            for some, evaluation in self._chunks():
+                self._pass_over(some, evaluation, level)
+        self._totals |= {total: torch.cat(self._parts.pop(total)) for total in totals}
+        return [(self._shard.group, self._totals[total]) for total in totals]
+
+    def _pass_over(self, some: slice, evaluation: Evaluation, level: int) -> None:
         totals = self.passes.totals_of(level)
         stores = self.passes.divided_stores if level == self.passes.last else []
-        parts: dict[Value, list[Tensor]] = defaultdict(list)
-        for some, evaluation in self._chunks() if totals or stores else ():
-            known = evaluation.values([*map(source_of, totals), *self._needs(stores)])
-            for total in totals:
-                parts[total].append(evaluation.partial_sum(total, known[source_of(total)]))
-            self._store(stores, known, some)
-        self._totals |= {total: torch.cat(each) for total, each in parts.items()}
-        return [(self._shard.group, self._totals[total]) for total in totals]
+        known = evaluation.values([*map(source_of, totals), *self._needs(stores)])
+        for total in totals:
+            self._parts[total].append(evaluation.partial_sum(total, known[source_of(total)]))
+        self._store(stores, known, some)
 
     def finish(self) -> None:
         stores, healthy = self.passes.shared_stores, self._trace.healthy
@@ -113,18 +168,22 @@ class _Family:
                 shares[name] = x.flatten().expand(len(indices))
             self._sums.record(indices, shares)
             self._store(stores, known, some)
-        for param, copy in zip(self._whole, self._params, strict=True) if self._copied else ():
+        for param, copy in zip(self._sharded, self._params, strict=True) if self._copied else ():
             local(param).copy_(own_rows(copy, param))
-        torch.autograd.graph.increment_version(self._whole)
+        torch.autograd.graph.increment_version(self._sharded)
 
     def _chunks(self) -> Iterator[tuple[slice, Evaluation]]:
-        first = self._params[0]
+        first, given = self._params[0], {x: torch.cat(each) for x, each in self._given.items()}
+        for some in slices(len(self._sharded), max(1, first.numel()), first.device):
+            known = (
+                {value: x[some] for value, x in each.items()} for each in (self._totals, given)
+            )
+            load = partial(self._load, some, self._numbers(some))
+            yield some, Evaluation(self.passes, self._shard, load, *known)
+
+    def _numbers(self, some: slice) -> dict[str, Tensor]:
         names = [x.detail for x in self.passes.domains if x.op is Op.NUMBER]
-        for some in slices(len(self._whole), max(1, first.numel()), first.device):
-            totals = {total: x[some] for total, x in self._totals.items()}
-            numbers = self._batch.part(some).numbers(self._trace, names, self._sums)
-            load = partial(self._load, some, numbers)
-            yield some, Evaluation(self.passes, self._shard, load, totals)
+        return self._batch.part(some).numbers(self._trace, names, self._sums)
 
     def _tensors(self, leaf: Value, some: slice) -> list[Tensor]:
         if leaf.op is Op.STATE:

@@ -17,7 +17,10 @@ from stepfuse._state.shards import Shard, by_row_shape, sample_by_row, sample_pl
 
 
 class Evaluation:
-    """``load`` gives a leaf's stack, and ``totals`` has the sums over all ranks known so far."""
+    """``load`` gives a leaf's stack, and ``totals`` has the sums over all ranks known so far.
+
+    ``given`` has the values that were worked out on whole tensors.
+    """
 
     def __init__(
         self,
@@ -25,8 +28,10 @@ class Evaluation:
         shard: Shard,
         load: Callable[[Value], Tensor],
         totals: Mapping[Value, Tensor],
+        given: Mapping[Value, Tensor],
     ) -> None:
-        self._passes, self._shard, self._load, self._totals = passes, shard, load, totals
+        self._passes, self._shard, self._load = passes, shard, load
+        self._totals, self._given = totals, given
 
     def shape(self, value: Value) -> Shape:
         """The shape of this rank's part of a value."""
@@ -62,9 +67,11 @@ class Evaluation:
         return stacked.total(x)
 
     def _inputs(self, value: Value) -> list[Value]:
-        return [] if value in self._totals else inputs(value)
+        return [] if value in self._totals or value in self._given else inputs(value)
 
     def _compute(self, value: Value, known: dict[Value, Tensor]) -> Tensor:
+        if value in self._given:
+            return self._given[value]
         if not value.args:
             x = self._load(value)
             return x if value.op is Op.NUMBER else x.reshape(len(x), *self.shape(value))
