@@ -6,12 +6,15 @@ TORCH ?= torch==2.13.0
 DATA ?= ../shared/data/multi30k
 BIN = $(VENV)/bin
 
-.PHONY: install demo test test-thorough test-kernels lint bench memory soak gpu-report quality
+.PHONY: install demo demo-images test test-thorough test-kernels lint bench memory soak gpu-report quality
 
 install: $(VENV)/dev.done
 
 demo: $(VENV)/fairseq.done
 	$(BIN)/stepfuse demo $(ARGS)
+
+demo-images: $(VENV)/images.done
+	$(BIN)/stepfuse demo --images $(ARGS)
 
 # Two workers share the cores, so torch's threads must sleep instead of spinning.
 test: install
@@ -55,12 +58,16 @@ $(VENV)/fairseq.done: $(VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairs
 	$(BIN)/stepfuse setup fairseq
 	touch $@
 
+$(VENV)/images.done: $(VENV)/torch.done setup.cfg
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[cpu,images]'
+	touch $@
+
 $(VENV)/quality.done: $(VENV)/fairseq.done
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[quality]'
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[images,quality]'
 	touch $@
 
 # timm's optimizers are baselines, and need none of its dependencies.
 $(VENV)/dev.done: $(VENV)/fairseq.done
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --editable '.[dev,images]'
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --no-deps timm==1.0.32
 	touch $@

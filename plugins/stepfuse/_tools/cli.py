@@ -52,16 +52,38 @@ def _parser() -> argparse.ArgumentParser:
         "--to", choices=["auto"], type=str.lower, help="switch to Auto (default: keep the maths)"
     )
 
-    show = commands.add_parser("demo", help="train in fairseq, then fine-tune a LoRA in backward")
-    show.add_argument(
+    show = commands.add_parser("demo", help="fine-tune a LoRA inside backward, on text or images")
+    data = show.add_mutually_exclusive_group()
+    data.add_argument(
         "--corpus", type=Path, help="UTF-8 text to train on (default: Python's own documentation)"
     )
-    show.add_argument("--optimizer", choices=demo.RECIPES, default="prodigy_schedulefree")
+    data.add_argument(
+        "--images",
+        type=Path,
+        nargs="?",
+        default=False,
+        metavar="FOLDER",
+        help="train a diffusion model instead, on these images (default: emoji)",
+    )
+    show.add_argument(
+        "--optimizer", choices=demo.RECIPES, help="(default: prodigy_schedulefree; auto for images)"
+    )
     show.add_argument("--backend", choices=BACKENDS, default="auto", help="what runs the step")
-    show.add_argument("--updates", type=_count, default=400, help="of fairseq-train (default: 400)")
-    show.add_argument("--lora-steps", type=_count, default=100, help="(default: 100)")
-    show.add_argument("--out", type=Path, help="a new folder to keep the data and weights in")
+    show.add_argument("--updates", type=_count, help="of fairseq-train (default: 400)")
+    show.add_argument("--lora-steps", type=_count, help="(default: 100; 400 for images)")
+    show.add_argument("--out", type=Path, help="a new folder to keep the results in")
     return parser
+
+
+def _demo(args: argparse.Namespace) -> None:
+    if args.images is False:
+        optimizer, updates = args.optimizer or "prodigy_schedulefree", args.updates or 400
+        demo.run(args.corpus, optimizer, args.backend, updates, args.lora_steps or 100, args.out)
+    elif args.updates:
+        raise UserError("--updates is for the text demo. With --images, use --lora-steps.")
+    else:
+        optimizer, steps = args.optimizer or "auto", args.lora_steps or 400
+        demo.run_on_images(args.images, optimizer, args.backend, steps, args.out)
 
 
 def main() -> None:
@@ -83,8 +105,6 @@ def main() -> None:
 
             sys.exit(convert(args.config, args.output, auto=args.to == "auto"))
         else:
-            demo.run(
-                args.corpus, args.optimizer, args.backend, args.updates, args.lora_steps, args.out
-            )
+            _demo(args)
     except (UserError, OSError) as error:
         sys.exit(f"stepfuse: {error}")

@@ -1,0 +1,95 @@
+"""``stepfuse demo --images``, with a tiny random model in place of the pretrained one."""
+
+import sys
+
+import pytest
+import torch
+from PIL import Image
+
+from stepfuse._tools import cli
+from stepfuse._tools.images import diffusion, lora, pictures
+
+
+def demo(monkeypatch, *args):
+    monkeypatch.setattr(sys, "argv", ["stepfuse", "demo", "--images", *map(str, args)])
+    cli.main()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """As people keep them."""
+    root = tmp_path / "my [pictures]"
+    (inner := root / "10_café style").mkdir(parents=True)
+    Image.new("RGB", (300, 40), "red").save(inner / "a.JPG")
+    Image.new("RGBA", (9, 70), (0, 0, 0, 0)).save(inner / "b.png")
+    Image.new("RGB", (64, 64), "blue").save(inner / "c.webp", lossless=True)
+    Image.new("I;16", (20, 20), 2**15).save(root / "d.png")
+    Image.new("P", (20, 20)).save(root / "e.gif", transparency=0)
+    Image.new("CMYK", (20, 20), (0, 0, 0, 255)).save(root / "f.tiff")
+    for name in ("a.txt", "a.caption", "a_0512x0512.npz", "._a.JPG", "broken.png"):
+        (inner / name).write_text("a photo")
+    return root
+
+
+def test_every_kind_of_image_is_read_and_a_broken_one_is_named(folder, capsys):
+    images = pictures.read(pictures.files_in(folder), 16, 100)
+    colours = sorted(images.mean((2, 3)).round(decimals=1).tolist())
+    assert colours == [[-1, -1, -1], [-1, -1, 1], [0, 0, 0], [1, -1, -1], [1, 1, 1], [1, 1, 1]]
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "broken.png" in line
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [(None, "has no images"), ("a.txt", "has no images"), ("a.png", "None of the images")],
+)
+def test_a_folder_without_images_is_refused_by_name(name, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine").mkdir()
+    if name:
+        (tmp_path / "mine" / name).write_text("text")
+    with pytest.raises(SystemExit, match=f"(?=.*mine)(?=.*{cause})"):
+        demo(monkeypatch, "mine")
+    with pytest.raises(SystemExit, match="theirs is not a folder"):
+        demo(monkeypatch, "theirs")
+    assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+class Tiny(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = torch.nn.Sequential(
+            torch.nn.Conv2d(3, 3, 3, padding=1), torch.nn.Linear(16, 16)
+        )
+
+    def forward(self, x, timesteps, return_dict):
+        return (self.block(x),)
+
+
+@pytest.mark.parametrize("own_images", [False, True])
+def test_it_learns_and_draws_before_and_after(own_images, folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(lora, "pretrained", Tiny)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "stepfuse-demo-1").mkdir()
+    demo(monkeypatch, *[folder] * own_images, "--lora-steps", 60, "--backend", "torch")
+    said = capsys.readouterr().out
+    before, after = (float(said.split(word)[0].split()[-1]) for word in (" before", " after"))
+    assert after < 0.9 * before
+    assert "step 40/60" in said
+    with Image.open(tmp_path / "stepfuse-demo-2" / "samples.png") as sheet:
+        rows = torch.tensor(list(sheet.tobytes())).view(3, sheet.height // 3, -1)[:, 20:]
+    assert not torch.equal(rows[1], rows[2])
+
+
+def test_a_perfect_model_has_no_loss_and_samples_its_one_image():
+    image = torch.linspace(-0.9, 0.9, 12).view(1, 3, 2, 2)
+
+    class Perfect(torch.nn.Linear):
+        def forward(self, x, timesteps, return_dict):
+            signal = diffusion._SIGNAL[timesteps].view(-1, 1, 1, 1)
+            return ((x - signal.sqrt() * image) / (1 - signal).sqrt(),)
+
+    (batch,) = diffusion.fixed_batches(image, 20)
+    assert diffusion.squared_error(Perfect(1, 1), batch) < 1e-8
+    samples = diffusion.samples(Perfect(1, 1), 3, (3, 2, 2))
+    torch.testing.assert_close(samples, image.expand(3, -1, -1, -1))
