@@ -1,4 +1,4 @@
-"""Trains every optimizer on three small real tasks, beside a tuned AdamW.
+"""Trains the optimizers on small real tasks, of text and of images, beside a tuned AdamW.
 
 Settings are searched on one seed, and the results come from three others. Run it again to
 continue after an interruption; delete a run's file to repeat it.
@@ -8,17 +8,24 @@ from __future__ import annotations
 
 import argparse
 import logging
+import zlib
 from pathlib import Path
 
 import torch
 
+from stepfuse._tools.errors import UserError
+
 from . import clipping, costs, eight_bits, report, search
+from .chart import draw
 from .contenders import BASELINE, CONTENDERS
+from .images import comparison, from_scratch
+from .images.contenders import BY_TASK
 from .runs import TASKS, Runs
 
 _SEARCH_SEED, _FINAL_SEEDS = 0, (1, 2, 3)
 _CLIPPED, _CLIPPING_SEEDS = "language_model", (1, 2, 3, 4, 5)
-_FILES = ("train.de", "train.en", "valid.de", "valid.en")
+_TEXTS = ("train.de", "train.en", "valid.de", "valid.en")
+_CLOTHES_TASKS = {"unet", "dit", "dit_long"}
 
 
 def measure(runs: Runs, name: str) -> report.Result:
@@ -28,40 +35,66 @@ def measure(runs: Runs, name: str) -> report.Result:
     return report.Result(settings, [runs.curve(name, settings, seed) for seed in _FINAL_SEEDS])
 
 
-def main() -> None:
+def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("make quality", description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the folder of Multi30k")
+    parser.add_argument("--clothes", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--images", type=Path, help="a folder to fine-tune on (default: emoji)")
     parser.add_argument("--out", type=Path, default=Path("build/quality"))
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
-    parser.add_argument("--optimizers", nargs="+", choices=CONTENDERS, default=[*CONTENDERS])
+    parser.add_argument("--optimizers", nargs="+", choices=[*CONTENDERS, "Muon", "SOAP"])
     args = parser.parse_args()
-    if missing := [name for name in _FILES if not (args.data / name).is_file()]:
-        parser.error(
-            f"{args.data} has no {', '.join(missing)}. Set DATA to a folder of Multi30k's "
-            "tokenised text; docs/which-optimizer.md says where to get it."
-        )
-    from .chart import draw  # needs the `quality` extra, so fail before the training
+    text = "Set DATA to a folder of Multi30k's tokenised text; docs/which-optimizer.md says where."
+    clothes = "Install Debian's dataset-fashion-mnist, or give --clothes a folder with those files."
+    for tasks, folder, files, remedy in (
+        (TASKS.keys() - BY_TASK, args.data, _TEXTS, text),
+        (_CLOTHES_TASKS, args.clothes, from_scratch.FILES, clothes),
+    ):
+        missing = [name for name in files if not (folder / name).is_file()]
+        if missing and tasks.intersection(args.tasks):
+            parser.error(f"{folder} has no {', '.join(missing)}. {remedy}")
+    return args
 
-    logging.disable(logging.INFO)
-    torch.set_num_threads(1)  # so that CPU time is comparable between optimizers
-    torch.set_flush_denormal(True)  # a CPU is slow on these, and a softmax makes many
 
-    names = list(dict.fromkeys([BASELINE, *args.optimizers]))
-    results, packed = {}, ""
-    for task in args.tasks:
+def _on_text(tasks: list[str], args: argparse.Namespace) -> str:
+    names = [
+        x for x in dict.fromkeys([BASELINE, *(args.optimizers or CONTENDERS)]) if x in CONTENDERS
+    ]
+    results, more = {}, ""
+    for task in tasks:
         runs, results[task] = Runs(task, args.data, args.out), {}
         for count, name in enumerate(names, 1):
             print(f"{task}: {name} ({count} of {len(names)})", flush=True)
             results[task][name] = measure(runs, name)
         best = {name: result.settings for name, result in results[task].items()}
-        packed += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _FINAL_SEEDS)}\n"
+        more += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _FINAL_SEEDS)}\n"
         if task == _CLIPPED:
-            packed += f"\n## {task}, clipped\n\n{clipping.table(runs, _CLIPPING_SEEDS)}\n"
-    tables = "\n".join(f"## {task}\n\n{report.table(each)}\n" for task, each in results.items())
-    tables += f"{packed}\n## Costs\n\n{costs.table(names)}\n"
-    (args.out / "results.md").write_text(tables, encoding="utf-8")
+            more += f"\n## {task}, clipped\n\n{clipping.table(runs, _CLIPPING_SEEDS)}\n"
     draw(results, args.out / "quality.png")
-    print(f"\n{tables}\nWrote results.md and quality.png in {args.out}.")
+    tables = "\n".join(f"## {task}\n\n{report.table(each)}\n" for task, each in results.items())
+    return f"{tables}{more}\n## Costs\n\n{costs.table(names)}\n"
+
+
+def _on_images(task: str, args: argparse.Namespace) -> str:
+    data, out = args.clothes if task in _CLOTHES_TASKS else args.images, args.out
+    if data is not None and task not in _CLOTHES_TASKS:  # its runs are not those of other images
+        out = out / f"images-{zlib.crc32(bytes(data.resolve())):08x}"
+    seeds = (_SEARCH_SEED, *_FINAL_SEEDS)
+    table = comparison.compare(task, Runs(task, data, out), args.optimizers, seeds, out)
+    return f"## {task}\n\n{table}\n"
+
+
+def main() -> None:
+    args = _arguments()
+    logging.disable(logging.INFO)
+    torch.set_num_threads(1)  # so that CPU time is comparable between optimizers
+    torch.set_flush_denormal(True)  # a CPU is slow on these, and a softmax makes many
+    sections = [_on_images(task, args) for task in args.tasks if task in BY_TASK]
+    if on_text := [task for task in args.tasks if task not in BY_TASK]:
+        sections.append(_on_text(on_text, args))
+    tables = "\n".join(sections)
+    (args.out / "results.md").write_text(tables, encoding="utf-8")
+    print(f"\n{tables}\nWrote results.md and the pictures in {args.out}.")
 
 
 if __name__ == "__main__":
@@ -69,3 +102,5 @@ if __name__ == "__main__":
         main()
     except KeyboardInterrupt:
         raise SystemExit("\nInterrupted. The same command continues from this run.") from None
+    except UserError as error:
+        raise SystemExit(str(error)) from None

@@ -33,9 +33,9 @@ class Contender(NamedTuple):
 class MasterAdamW(torch.optim.AdamW):
     """AdamW on float32 copies of the weights, so that bfloat16 costs the baseline nothing."""
 
-    def __init__(self, params: list[torch.nn.Parameter], lr: float) -> None:
+    def __init__(self, params: list[torch.nn.Parameter], lr: float, beta2: float = 0.98) -> None:
         self._pairs = [(param, param.detach().float()) for param in params]
-        super().__init__([master for _, master in self._pairs], lr, (0.9, 0.98), fused=True)
+        super().__init__([master for _, master in self._pairs], lr, (0.9, beta2), fused=True)
 
     @torch.no_grad()
     def step(self) -> None:

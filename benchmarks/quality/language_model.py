@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from .task import BITS
+
 _CONTEXT, _ROWS = 64, 12
 
 
 class LanguageModel:
+    unit = BITS
     updates = 1000
     validate_every = 125
 

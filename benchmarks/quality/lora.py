@@ -15,20 +15,17 @@ from pathlib import Path
 import peft
 import torch
 import torch.nn.functional as F
-from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModel, AutoTokenizer
+
+from .task import BITS, keep_in_bfloat16
 
 _NAME = "distilbert/distilgpt2"
 _CONTEXT, _ROWS = 24, 4
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
-class _Widen(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
-
-
 class Lora:
+    unit = BITS
     updates = 200
     validate_every = 50
     frozen_blocks = 4
@@ -71,7 +68,7 @@ class Lora:
         model = peft.get_peft_model(self.upper_blocks(), config)
         for module in list(model.modules()):
             if isinstance(module, torch.nn.Linear) and module.weight.requires_grad:
-                register_parametrization(module.bfloat16(), "weight", _Widen(), unsafe=True)
+                keep_in_bfloat16(module)
         return model
 
     def batches(self, seed: int) -> Iterator[Batch]:

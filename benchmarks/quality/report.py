@@ -29,20 +29,25 @@ class Result(NamedTuple):
 
 
 def table(results: dict[str, Result]) -> str:
-    baseline = results[BASELINE].mean[-1]
     rows = [
         f"| Optimizer | Settings | Loss | Range | Updates to {BASELINE}'s loss | CPU seconds |",
         "|---|---|---|---|---|---|",
     ]
     for name, result in sorted(results.items(), key=lambda item: item[1].mean[-1].loss):
-        last, reached = result.mean[-1], updates_to_reach(baseline.loss, result.mean)
-        share = "" if reached is None else f"{100 * reached / baseline.updates:.0f} %"
+        last, share = result.mean[-1], share_of_updates(result, results[BASELINE])
         spread = f"{min(result.finals):.3f}–{max(result.finals):.3f}"
         loss = f"{last.loss:.3f}" if math.isfinite(last.loss) else "diverged"
         rows.append(
             f"| {name} | {result.settings} | {loss} | {spread} | {share} | {last.seconds:.0f} |"
         )
     return "\n".join(rows)
+
+
+def share_of_updates(result: Result, baseline: Result) -> str:
+    """Of the baseline's, to reach its final loss. It is empty if that was never reached."""
+    goal = baseline.mean[-1]
+    reached = updates_to_reach(goal.loss, result.mean)
+    return "" if reached is None else f"{100 * reached / goal.updates:.0f} %"
 
 
 def updates_to_reach(loss: float, curve: list[Point]) -> float | None:

@@ -9,6 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .contenders import CONTENDERS, Settings
 from .task import Task
 from .training import Point, train
@@ -18,13 +20,19 @@ TASKS = {
     "translation": "quality.translation:Translation",
     "language_model": "quality.language_model:LanguageModel",
     "lora": "quality.lora:Lora",
+    "image_lora": "quality.images.pretrained:Lora",
+    "image_lora_overfit": "quality.images.pretrained:OverfitLora",
+    "image_fine_tune": "quality.images.pretrained:FineTune",
+    "unet": "quality.images.from_scratch:UNet",
+    "dit": "quality.images.from_scratch:Transformer",
+    "dit_long": "quality.images.from_scratch:LongTransformer",
 }
 
 
 class Runs:
     """One task's runs."""
 
-    def __init__(self, name: str, data: Path, out: Path) -> None:
+    def __init__(self, name: str, data: Path | None, out: Path) -> None:
         self._name, self._data, self._folder = name, data, out / name
 
     @cached_property
@@ -32,16 +40,25 @@ class Runs:
         return pkgutil.resolve_name(TASKS[self._name])(self._data)
 
     def curve(
-        self, optimizer: str, settings: Settings, seed: int, make: Callable[..., Any] | None = None
+        self,
+        optimizer: str,
+        settings: Settings,
+        seed: int,
+        make: Callable[..., Any] | None = None,
+        then: Callable[[torch.nn.Module], None] | None = None,
     ) -> list[Point]:
-        """``make`` is for an optimizer that is not among the contenders."""
-        label = f"{optimizer}, {settings}, seed {seed}"
-        path = self._folder / f"{label.replace(', ', '_').replace(' ', '-')}.json"
+        """``make`` is for an optimizer that is not among the contenders. `train` has ``then``."""
+        label, path = f"{optimizer}, {settings}, seed {seed}", self.path(optimizer, settings, seed)
         if not path.exists():
-            curve = train(self.task, make or CONTENDERS[optimizer].make, settings, seed, label)
-            print(f"{self._name}: {label}: {curve[-1].loss:.3f}", flush=True)
             self._folder.mkdir(parents=True, exist_ok=True)
+            make = make or CONTENDERS[optimizer].make
+            curve = train(self.task, make, settings, seed, label, then)
+            print(f"{self._name}: {label}: {curve[-1].loss:.3f}", flush=True)
             partial = path.with_suffix(".partial")
             partial.write_text(json.dumps(curve), encoding="utf-8")
             partial.replace(path)
         return [Point(*point) for point in json.loads(path.read_text(encoding="utf-8"))]
+
+    def path(self, optimizer: str, settings: Settings, seed: int) -> Path:
+        name = f"{optimizer}, {settings}, seed {seed}".replace(", ", "_").replace(" ", "-")
+        return self._folder / f"{name}.json"

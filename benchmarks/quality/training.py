@@ -21,12 +21,18 @@ _SPIKE_SHARE, _SPIKE_EXPONENTS = 0.02, (1, 3)
 class Point(NamedTuple):
     updates: int
     seconds: float  # of this process's CPU time, without validation
-    loss: float  # bits a token on the validation set; infinite once the run has diverged
+    loss: float  # on the validation set, in the task's unit; infinite once the run has diverged
 
 
 def train(
-    task: Task, make: Callable[..., Any], settings: Settings, seed: int, label: str = ""
+    task: Task,
+    make: Callable[..., Any],
+    settings: Settings,
+    seed: int,
+    label: str = "",
+    then: Callable[[torch.nn.Module], None] | None = None,
 ) -> list[Point]:
+    """``then`` gets the finished model, as it would be saved, unless the run diverged."""
     torch.manual_seed(seed)
     model = task.model().train()
     params = [param for param in model.parameters() if param.requires_grad]
@@ -54,6 +60,9 @@ def train(
         if update % task.validate_every == 0:
             curve.append(Point(update, seconds, _validate(task, model, optimizer)))
             progress.set_postfix(loss=curve[-1].loss)
+    if then is not None:
+        getattr(optimizer, "eval", list)()
+        then(model.eval())
     return curve
 
 
@@ -65,5 +74,5 @@ def _validate(task: Task, model: torch.nn.Module, optimizer: Any) -> float:
     losses, tokens = zip(*(task.loss(model, batch) for batch in task.validation), strict=True)
     for each in switched:
         each.train()
-    bits = float(sum(losses)) / sum(tokens) / math.log(2)
-    return bits if math.isfinite(bits) else math.inf
+    mean = float(sum(losses)) / sum(tokens) * task.unit
+    return mean if math.isfinite(mean) else math.inf

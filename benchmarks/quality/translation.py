@@ -17,6 +17,8 @@ from fairseq import options
 from fairseq.data import Dictionary, LanguagePairDataset
 from fairseq.tasks.translation import TranslationTask
 
+from .task import BITS
+
 _MODEL = (
     "unused --arch transformer --share-decoder-input-output-embed"
     " --encoder-layers 2 --encoder-embed-dim 64 --encoder-ffn-embed-dim 128"
@@ -26,6 +28,7 @@ _MODEL = (
 
 
 class Translation:
+    unit = BITS
     updates = 900
     validate_every = 75
 

@@ -13,7 +13,7 @@ from quality.training import Point, train
 
 
 class Line:
-    updates, validate_every = 20, 10
+    unit, updates, validate_every = 1, 20, 10
     validation = [torch.eye(4)]
 
     def model(self):
@@ -35,7 +35,7 @@ def test_the_search_brackets_the_best_rate_and_follows_it_as_the_warm_up_changes
         miss = abs(math.log(settings.rate / best_rate))
         return 0.1 * miss + abs(settings.warmup - 1 / 3) + (settings.clip is not None)
 
-    assert search.best(CONTENDERS[BASELINE], loss) == pytest.approx((0.024, 1 / 3, None))
+    assert search.best(CONTENDERS[BASELINE], loss) == pytest.approx(Settings(0.024, 1 / 3))
     assert max(tried) > 0.024
 
 

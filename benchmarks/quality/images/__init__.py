@@ -1,0 +1,1 @@
+"""The diffusion tasks, their contenders, and the scoring of their samples."""

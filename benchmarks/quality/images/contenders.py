@@ -1,0 +1,79 @@
+"""Who is compared on each diffusion task, and where each search starts."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+import stepfuse
+from quality.contenders import BASELINE, Contender, MasterAdamW, Settings
+
+_BETAS = (0.9, 0.999)  # torch's, and so Kohya's
+_NARROWEST = 8  # a first or last layer, which Muon's authors leave to AdamW, is narrower
+_CLIP = 1.0
+
+
+class Muon:
+    """torch's Muon, with convolutions flattened to matrices, and AdamW for the rest.
+
+    Its updates are scaled to the size of AdamW's, so that one rate serves both.
+    """
+
+    def __init__(self, params: list[torch.Tensor], lr: float) -> None:
+        self._matrices, rest = {}, []
+        for param in params:
+            if param.ndim > 1 and min(len(param), param[0].numel()) >= _NARROWEST:
+                self._matrices[param] = param.detach().view(len(param), -1)
+            else:
+                rest.append(param)
+        self._muon = torch.optim.Muon(
+            self._matrices.values(), lr, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"
+        )
+        self._adamw = torch.optim.AdamW([{"params": rest}], lr, _BETAS)
+        self.param_groups = self._muon.param_groups
+
+    def step(self) -> None:
+        for param, matrix in self._matrices.items():
+            matrix.grad = param.grad.reshape(matrix.shape)
+        self._adamw.param_groups[0]["lr"] = self.param_groups[0]["lr"]
+        self._muon.step()
+        self._adamw.step()
+
+
+def _soap(params: list[torch.Tensor], lr: float) -> Any:
+    """pytorch-optimizer's. Sides above 512 are left alone, as they take minutes on a CPU."""
+    from pytorch_optimizer import SOAP
+
+    return SOAP(params, lr, max_precondition_dim=512)
+
+
+def _entrants(rate: float, matrices: bool = False, **options: Any) -> dict[str, Contender]:
+    start, unscheduled = Settings(rate, clip=_CLIP), Settings(warmup=None)
+    adamw = partial(MasterAdamW, beta2=_BETAS[1])
+    entrants = {
+        BASELINE: Contender(adamw, start, 2, (1 / 27, 1 / 9, 1 / 3)),
+        "Auto": Contender(partial(stepfuse.Auto, **options), unscheduled),
+        "ProdigyPlusScheduleFree": Contender(
+            partial(stepfuse.ProdigyPlusScheduleFree, **options), unscheduled
+        ),
+    }
+    if matrices:
+        entrants |= {"Muon": Contender(Muon, start, 2), "SOAP": Contender(_soap, start, 2)}
+    return entrants
+
+
+def _with_gentler_autos(entrants: dict[str, Contender]) -> dict[str, Contender]:
+    rates = (0.25, 0.5, 2.0)
+    return entrants | {f"Auto, lr={x}": Contender(stepfuse.Auto, Settings(x, None)) for x in rates}
+
+
+BY_TASK = {
+    "image_lora": _entrants(1e-3, matrices=True),
+    "image_lora_overfit": _with_gentler_autos(_entrants(2.5e-4)),
+    "image_fine_tune": _entrants(1e-4, fused_back_pass=True, max_grad_norm=_CLIP),
+    "unet": _entrants(4e-3, matrices=True),
+    "dit": _entrants(4e-3, matrices=True),
+    "dit_long": _entrants(4e-3),
+}
