@@ -1,4 +1,4 @@
-"""DDPM's loss and DDIM's sampler, for a model that is called with images and timesteps."""
+"""DDPM's loss and sampler, for a model that is called with images and timesteps."""
 
 from __future__ import annotations
 
@@ -47,16 +47,19 @@ def squared_error(model: nn.Module, batch: Batch) -> Tensor:
 
 @torch.no_grad()
 def samples(model: nn.Module, count: int, shape: tuple[int, ...]) -> Tensor:
-    """From the same noise on every call."""
-    starts = torch.randn((count, *shape), generator=torch.Generator().manual_seed(0))
+    """From the same noise on every call. DDIM's, with none added on the way, look far worse."""
+    draws = torch.Generator().manual_seed(0)
     timesteps = torch.linspace(_TIMESTEPS - 1, 0, _SAMPLING_STEPS).long()
     signals = [*_SIGNAL[timesteps].tolist(), 1.0]
     finished = []
-    for x in starts.split(_AT_ONCE):
+    for x in torch.randn((count, *shape), generator=draws).split(_AT_ONCE):
         for timestep, now, then in zip(timesteps, signals, signals[1:], strict=False):
             noise = _predicted(model, x, timestep.expand(len(x))).cpu()
             clean = ((x - (1 - now) ** 0.5 * noise) / now**0.5).clamp(-1, 1)
             noise = (x - now**0.5 * clean) / (1 - now) ** 0.5  # what goes with the clamped image
+            renewed = (1 - now / then) / (1 - now)  # of the noise's variance
+            fresh = torch.randn(x.shape, generator=draws)
+            noise = (1 - renewed) ** 0.5 * noise + renewed**0.5 * fresh
             x = then**0.5 * clean + (1 - then) ** 0.5 * noise
         finished.append(x)
     return torch.cat(finished)
