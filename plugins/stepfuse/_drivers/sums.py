@@ -78,7 +78,7 @@ class Sums:
 
     def by_group(self, table: Tensor, sizes: Sequence[int]) -> Tensor:
         """A row for each group and a column for each sum, given each one's count of parameters."""
-        shares = table[:, : len(self.names)].contiguous()
+        shares = table[:, : len(self.names)]
         if len(set(sizes)) == 1:
             return shares.view(len(sizes), sizes[0], len(self.names)).sum(1)
         rows, order = _rows_by_size(tuple(sizes), table.device)
