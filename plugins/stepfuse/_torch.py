@@ -213,7 +213,7 @@ class Caller:
 
     def __init__(self, frame: FrameType) -> None:
         self._frame = frame
-        self.file = frame.f_code.co_filename
+        self.file, self.function = frame.f_code.co_filename, frame.f_code.co_name
         self.module: str = frame.f_globals.get("__name__", "")
 
     def mentions(self, name: str) -> bool:

@@ -28,6 +28,11 @@ def test_a_type_that_is_like_none_gets_the_list():
         _ = kohya_hooks.CAME
 
 
+def test_the_class_for_ones_own_loop_names_the_one_for_kohya():
+    with pytest.warns(UserWarning, match='stepfuse.Auto is for .*"kohya_hooks.AutoScheduleFree"'):
+        train(settings("AutoScheduleFree", optimizer_type="stepfuse.Auto", max_train_steps=1))
+
+
 def logged(folder, name, **changes):
     args = settings(name, logging_dir=str(folder), **changes)
     run = train(args, "sdxl_train.py", calls_eval=False)

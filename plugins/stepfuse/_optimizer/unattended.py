@@ -1,6 +1,7 @@
-"""Tells a run in Hugging Face's Trainer or in Lightning that it needs our callback.
+"""Tells a run in Hugging Face's Trainer or Lightning that it needs our callback, and one in Kohya
+that it needs our classes for that.
 
-Without the callback no code of ours runs but the optimizer's, so this is its default host.
+Without those no code of ours runs but the optimizer's, so this is its default host.
 """
 
 from __future__ import annotations
@@ -62,6 +63,7 @@ class Unattended(Host):
 
     def constructed(self) -> None:
         self._look()
+        self._look_for_kohya()
 
     def loaded(self, replaced: Group) -> None:
         # The Trainer reloads the state at the start of each run.
@@ -88,6 +90,18 @@ class Unattended(Host):
                     f"callbacks=[stepfuse.{library.callback}.StepfuseCallback()].",
                     stacklevel=1,
                 )
+
+    def _look_for_kohya(self) -> None:
+        """Its scripts build the optimizer in a function of this name, from ``args``."""
+        name = self.controls.optimizer.declaration.name
+        building = (x.peek("args") for x in callers() if x.function == "get_optimizer")
+        if any(getattr(args, "optimizer_type", None) == f"stepfuse.{name}" for args in building):
+            warnings.warn(
+                f"stepfuse.{name} is for a loop of your own. In Kohya it may save the wrong "
+                "weights, and if fused it ignores clipping and accumulation. Set optimizer_type to "
+                f'"kohya_hooks.{name.replace("Auto", "AutoScheduleFree")}".',
+                stacklevel=1,
+            )
 
     def _harms(self, habits: _Habits) -> list[str]:
         controls, harms = self.controls, []
