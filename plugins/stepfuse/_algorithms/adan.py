@@ -90,11 +90,14 @@ class AdanAlgorithm(Algorithm):
         beta1, beta2, beta3 = group["betas"]
         h = scalar(group["d"]) * group["lr"]
         decay = h * group["weight_decay"]
+        # The moments hold earlier rates, and carry the weights on after the rate is 0. That is kept
+        # as published where all rates are 0, but a group that is frozen beside others must stop.
+        coasts = not any(other["lr"] > 0 for other in self.run.groups)
         return Coefficients(
             {"decays": group["weight_decay"] != 0, "no_prox": group["no_prox"]},
             {
                 "h": h,
-                "moves": is_positive(group["lr"]),
+                "moves": 1.0 if coasts else is_positive(group["lr"]),
                 "keep": 1 - decay if group["no_prox"] else 1 / (1 + decay),
                 "mix1": 1 - beta1,
                 "beta2": beta2,
@@ -129,7 +132,6 @@ class AdanAlgorithm(Algorithm):
         t.add_to("S", (s * s / denominator).sum())
         t.add_to("L", s.abs().sum())
 
-        # The moments hold earlier rates, and would carry the weights on after the rate is 0.
         u = (m + c.beta2 * diff) / denominator * c.moves
         if not c.decays:
             t.store(p, p - u)
