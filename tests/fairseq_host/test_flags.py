@@ -12,6 +12,8 @@ each_name = pytest.mark.parametrize("name", RATES)
 
 # Prodigy's fsdp_in_use is for a sharding that fairseq_optim refuses, and a loss is not maximised.
 NO_FLAG = {"fsdp_in_use", "maximize"}
+# fairseq clips by --clip-norm and does not fuse, and Kron's draws are an object.
+NO_FLAG |= {"max_grad_norm", "fused_back_pass", "bucket_size", "draws"}
 # Adafactor's options have second spellings, and fairseq's flags are the ones on offer.
 SAME_AS_A_FLAG = {"stepfuse_adafactor": {"betas", "eps_scale"}}
 HOST_DEFAULTS = {

@@ -124,12 +124,15 @@ def test_adafactor_takes_relative_steps_by_default_as_kohyas_does():
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
-def test_each_shipped_config_is_clean_and_trains_fused(path, capsys):
+def test_each_shipped_config_is_clean_and_clips_and_a_fine_tune_fuses(path, capsys):
+    config, fuses = tomlkit.loads(path.read_text()).unwrap(), "finetune" in path.stem
+    assert config["max_grad_norm"] == 1
     assert check(path) == 0
     fusing, state, verdict = capsys.readouterr().out.splitlines()
-    assert (fusing, state[:6], verdict) == ("fused on one GPU: yes.", "state:", f"{path}: ok")
-    run = train(settings(**{**tomlkit.loads(path.read_text()).unwrap(), "max_train_steps": 4}))
-    assert max(run.held) == 0
+    assert (fusing == "fused on one GPU: yes.") == fuses
+    assert (state[:6], verdict) == ("state:", f"{path}: ok")
+    run = train(settings(**{"network_module": None, **config, "max_train_steps": 4}))
+    assert (max(run.held) == 0) == fuses
     assert run.final[-1].any()
 
 

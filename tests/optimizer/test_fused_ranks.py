@@ -1,14 +1,17 @@
 """Fused backward on real ranks, under DDP and FSDP2, against one process."""
 
+import ctypes
 import gc
 import math
+import re
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import cases
@@ -28,6 +31,9 @@ from ranks import (
     train,
     weights,
 )
+
+_WIDTH, _LAYERS = 512, 64
+_M_MMAP_THRESHOLD = -3  # in glibc's malloc.h
 
 
 def assert_same_on_all_ranks(value):
@@ -193,39 +199,37 @@ def test_ddp_with_gradients_on_one_rank_accumulation_handing_back_and_refusals()
     on_ranks(_each, _uneven, _ddp_takes_over_again, _refusals)
 
 
+def _resident(kind):
+    return 1024 * int(re.search(rf"{kind}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
 def _peak(engine, fused):
-    """In bytes, from building the model to the end of its third step. torch's buckets count."""
+    """In bytes, from building the model to the end of its second step. torch's buckets count.
+
+    torch's profiler would miss what Gloo's threads free, so this is the resident memory.
+    """
     gc.collect()
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        model = nn.Sequential()
-        model.layers = nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(128)))
-        model = (
-            sharded(model)
-            if engine == "fsdp"
-            else DistributedDataParallel(model, gradient_as_bucket_view=True)
-        )
-        optimizer = PLAIN["nag"](
-            model.parameters(),
-            fused_back_pass=fused,
-            backend="native" if engine == "ddp" else "torch",
-        )
-        optimizer.attach(model=model)
-        for _ in range(2):
-            model(torch.ones(1, 128)).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    events = [x for x in recording.profiler.kineto_results.events() if x.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda x: x.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak
+    Path("/proc/self/clear_refs").write_text("5")  # forgets the earlier peak
+    before = _resident("VmRSS")
+    model = nn.Sequential()
+    model.layers = nn.Sequential(*(nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(_LAYERS)))
+    ddp = partial(DistributedDataParallel, gradient_as_bucket_view=True)
+    model = sharded(model) if engine == "fsdp" else ddp(model)
+    backend = "native" if engine == "ddp" else "torch"
+    optimizer = PLAIN["nag"](model.parameters(), fused_back_pass=fused, backend=backend)
+    optimizer.attach(model=model)
+    for _ in range(2):
+        model(torch.ones(1, _WIDTH)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return _resident("VmHWM") - before
 
 
 def _memory(engine):
-    gradients = 4 * 128**3 / (dist.get_world_size() if engine == "fsdp" else 1)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)  # so that what is freed is given back
+    _peak(engine, True)  # imports and compiles
+    gradients = 4 * _LAYERS * _WIDTH**2 / (dist.get_world_size() if engine == "fsdp" else 1)
     saved = _peak(engine, False) - _peak(engine, True)
-    print(engine, saved / gradients)
     assert saved > 0.8 * gradients, saved / gradients
 
 
