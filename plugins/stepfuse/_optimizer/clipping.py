@@ -26,9 +26,9 @@ from .run import Group, Run
 CLIPPED_STEPS, GRAD_SHARES = "clipped_steps", "grad_shares"
 
 # Shares follow each tensor's fraction of the squared norm, in which a spike weighs no more than
-# any other step. They follow it quickly: at a memory of 0.9, Prodigy's d overshot further than
-# under exact clipping. A tensor without a gradient may be back soon, so its share fades slowly.
-_MEMORY, _IDLE_MEMORY = 0.5, 0.99
+# any other step. Shorter memories cost NAG or Prodigy several per cent in the quality benchmark.
+# A tensor without a gradient may be back soon, so its share fades more slowly.
+_MEMORY, _IDLE_MEMORY = 0.98, 0.99
 # This much is divided evenly, for tensors whose gradient is new or tiny.
 _FLOOR = 0.05
 # Norms and scales are rounded to float32, which must not carry a gradient past the limit.
