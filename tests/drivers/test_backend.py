@@ -64,6 +64,12 @@ def test_auto_takes_the_native_kernels_on_a_cpu(name, dtype, caplog):
     assert not caplog.records
 
 
+def test_kernels_that_use_only_a_later_factor_of_kron_pass_their_trial(caplog):
+    params = cases.parameters([(16, 320), (16, 320, 1, 1)])
+    cases.run(stepfuse.Kron(params, memory_save_mode="one_diag"), params, range(2))
+    assert not caplog.records
+
+
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_eight_bits_without_triton_are_said_to_be_slow_with_the_way_to_install_it(
     monkeypatch, caplog

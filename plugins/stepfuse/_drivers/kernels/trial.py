@@ -137,7 +137,10 @@ def _made_up(request: Request, plan: Plan, device: torch.device) -> tuple[Batch,
     ]
 
     slots = [Slot(x.to(device, copy=True), at, 0, empty=False) for at, x in enumerate(params)]
-    members = Members(slots, [{"step": 1} for _ in slots])
+    # A segment may use only some items of a list of state, and they must keep their places.
+    items = sorted(key for key in stacks if isinstance(key, tuple))
+    lists = {name: [None] * (at + 1) for name, at in items}
+    members = Members(slots, [{"step": 1, **lists} for _ in slots])
     members.move_to_new_block()
     members.provide(trace)
     for key, stack in Rows(members, stacks).stacks.items():
