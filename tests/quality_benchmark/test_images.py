@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from PIL import Image
 
 import cases
 from quality import report
 from quality.contenders import BASELINE, Settings
-from quality.images import comparison, contenders, scoring
+from quality.images import comparison, contenders, pretrained, scoring
 from quality.training import Point
 
 
@@ -45,3 +46,20 @@ def test_the_table_pairs_losses_by_seed():
     rows = comparison.table(results, {BASELINE: [0.3, 0.5], "Auto": [0.1, 0.2]}).splitlines()
     assert rows[2].startswith("| Auto | rate 1 | 34.25 | 34.25 | -0.75 (-1.00 to -0.50) | 98 %")
     assert rows[2].endswith("| 0.150 (0.100 to 0.200) |")
+
+
+def test_the_bands_of_timesteps_weigh_each_timestep_alike(tmp_path):
+    for at in range(12):
+        Image.new("RGB", (16, 16), (20 * at, 0, 0)).save(tmp_path / f"{at}.png")
+    task = pretrained.Lora(tmp_path)
+    total = sum(band.batch.timesteps.double().mean() * band.width for band in task.validation)
+    assert float(total) / 1000 == pytest.approx(499.5, abs=1)
+    assert sum(int((band.batch.timesteps < 32).sum()) for band in task.validation) == 64
+
+    def predicts_nothing(images, timesteps, return_dict):
+        return (torch.zeros_like(images),)
+
+    predicts_nothing.parameters = lambda: iter([torch.zeros(1)])
+    losses, weights = zip(*(task.loss(predicts_nothing, x) for x in task.validation), strict=True)
+    assert sum(weights) == 1000
+    assert float(sum(losses)) / 1000 == pytest.approx(1, abs=0.02)
