@@ -77,6 +77,6 @@ def _field_type(option: Option, default: Any) -> Any:
         return List[float]
     is_union = get_origin(option.annotation) in (Union, UnionType)
     kinds = get_args(option.annotation) if is_union else [option.annotation]
-    kind = next(kind for kind in kinds if kind in (bool, int, float, str))
+    kind = next((kind for kind in kinds if kind in (bool, int, float, str)), List[float])
     # A switch that may be None follows other options, unless fairseq gives it a default.
     return Optional[kind] if NoneType in kinds and not isinstance(default, bool) else kind

@@ -33,7 +33,8 @@ def add_flags(parser: argparse.ArgumentParser, config: Any) -> None:
         elif isinstance(default, list):
             how = {"type": numbers}
         else:
-            how = {"type": _or_none(kind) if nullable else kind}
+            parse = numbers if typing.get_origin(kind) is list else kind
+            how = {"type": _or_none(parse) if nullable else parse}
         text = f"{field.metadata['help']} (default: %(default)s)"
         group.add_argument(*names, default=default, help=text, **how)
 

@@ -1,5 +1,6 @@
 """Auto's own maths. The shared contract is tested through `cases`."""
 
+import copy
 import math
 
 import pytest
@@ -11,56 +12,62 @@ from cases import state_bytes
 from stepfuse import Auto
 from stepfuse._algorithms.parts import whitening
 
+DAMPING, BETA1, RECENCY = {"1": 1e-3, "2": 0.03}, {"1": 0.6, "2": 0.8}, {"1": 5, "2": 3}
+# Those tensors below that are wider than tall and have their inputs whitened, in blocks this long.
+INPUT_BLOCKS = {(20, 60): 60, (24, 96): 48, (6, 5, 3, 3): 9, (6, 6, 3, 3): 27, (6, 10, 2): 20}
 
-def exact_inverse_root(covariance):
+
+def exact_inverse_root(covariance, damping):
     values, vectors = torch.linalg.eigh(covariance)
-    return vectors * (values + 1e-3).rsqrt().unsqueeze(-2) @ vectors.mT
+    return vectors * (values + damping).rsqrt().unsqueeze(-2) @ vectors.mT
 
 
-def direction(g, state, k):
+def direction(g, state, k, behaviour):
     """The update as docs/which-optimizer.md describes it, with an exact root."""
     mix = 0.01 / (1 - 0.99**k)
     x = g.reshape(len(g), -1) if g.ndim > 1 else g.reshape(1, -1)
-    tall = x.shape[0] >= x.shape[1]
-    x = x.T if tall else x
+    block = INPUT_BLOCKS.get(g.shape) if behaviour == "2" else None
+    by_columns = block or x.shape[0] >= x.shape[1]
+    x = x.T if by_columns else x
     state["v"] = (1 - mix) * state.get("v", 0) + mix * x.square().mean(0)
     x = x / state["v"].sqrt()
     if len(x) > 1:
-        state["c"] = (1 - mix) * state.get("c", 0) + mix * x @ x.T / x.shape[1]
+        blocks = x.unflatten(0, (-1, block or len(x)))
+        state["c"] = (1 - mix) * state.get("c", 0) + mix * blocks @ blocks.mT / x.shape[1]
         if k in (1, 2, 4) or k % 8 == 0:
-            state["root"] = exact_inverse_root(state["c"])
-        x = state["root"] @ x
-    return (x.T if tall else x).reshape(g.shape) / x.square().mean().sqrt().clamp_min(1)
+            state["root"] = exact_inverse_root(state["c"], DAMPING[behaviour])
+        x = (state["root"] @ blocks).flatten(0, 1)
+    return (x.T if by_columns else x).reshape(g.shape) / x.square().mean().sqrt().clamp_min(1)
 
 
-def reference(start, steps, d, decay):
+def reference(start, steps, d, decay, behaviour):
     """The average x and d, from Schedule-Free's three sequences written out."""
     x, z = ([p.detach().clone() for p in start] for _ in range(2))
     states, s, numerator, weights = [{} for _ in start], 0, 0, 0
     for k in range(1, steps + 1):
         h = d * (1 + 25 / k)
-        weights += h * h * k**5
+        weights += h * h * k ** RECENCY[behaviour]
         sampled, back = [], []
         for i, state in enumerate(states):
-            y = 0.6 * x[i] + 0.4 * z[i]
+            y = z[i].lerp(x[i], BETA1[behaviour])
             g = cases.gradient(y, i, k - 1)
             sampled.append(g.flatten()[::11])
             back.append((start[i].detach() - z[i]).flatten()[::11])
-            z[i] = z[i] - h * (direction(g, state, k) + decay * y)
-            x[i] = x[i].lerp(z[i], h * h * k**5 / weights)
+            z[i] = z[i] - h * (direction(g, state, k, behaviour) + decay * y)
+            x[i] = x[i].lerp(z[i], h * h * k ** RECENCY[behaviour] / weights)
         s = 0.99**0.5 * s + d * d * torch.cat(sampled)
         numerator = 0.99**0.5 * numerator + d * d * float(torch.cat(sampled) @ torch.cat(back))
         d = max(d, min(0.6 * numerator / float(s.abs().sum()), 1.5 * d))
     return x, d
 
 
-@pytest.mark.parametrize("decay", [0.0, 0.1])
-def test_it_follows_the_maths_written_out(decay):
-    shapes = [*cases.SMALL, (8, 8), (40, 1), (50, 2, 3)]
+@pytest.mark.parametrize(("decay", "behaviour"), [(0.0, "2"), (0.1, "2"), (0.1, "1")])
+def test_it_follows_the_maths_written_out(decay, behaviour):
+    shapes = [*cases.SMALL, (8, 8), (40, 1), (50, 2, 3), (4, 8, 8, 8), *INPUT_BLOCKS]
     params = cases.parameters(shapes, torch.float64)
     params[4].data.zero_()  # as a LoRA's up-projection starts
-    want, d = reference(params, 20, 1e-4, decay)
-    optimizer = Auto(cases.in_two_groups(params), d0=1e-4, weight_decay=decay)
+    want, d = reference(params, 20, 1e-4, decay, behaviour)
+    optimizer = Auto(cases.in_two_groups(params), d0=1e-4, weight_decay=decay, behaviour=behaviour)
     cases.run(optimizer, params, range(20))
     optimizer.eval()
     assert d > 1e-2
@@ -68,23 +75,69 @@ def test_it_follows_the_maths_written_out(decay):
     torch.testing.assert_close([p.detach() for p in params], want, rtol=0, atol=1e-3)
 
 
+@pytest.mark.parametrize("damping", DAMPING.values())
 @pytest.mark.parametrize(("size", "rank"), [(2, 2), (32, 1), (32, 32), (256, 8), (256, 256)])
-def test_the_inverse_root_is_accurate_on_singular_covariances(size, rank):
+def test_the_inverse_root_is_accurate_on_singular_covariances(size, rank, damping):
     x = cases.noise((2, size, rank), size, rank)
     covariance = x @ x.mT / rank
-    want = exact_inverse_root(covariance.double())
-    assert (whitening.inverse_root(covariance) - want).norm() < 0.01 * want.norm()
+    want = exact_inverse_root(covariance.double(), damping)
+    assert (whitening.inverse_root(covariance, damping) - want).norm() < 0.01 * want.norm()
 
 
 @pytest.mark.parametrize("shape", [(260, 300), (300, 260)], ids=["wide", "tall"])
 def test_a_long_side_is_whitened_in_blocks(shape):
-    assert whitening.factor_shape(shape) == (2, 130, 130)
+    is_columns = shape[0] > shape[1]
+    assert whitening.shorter_side(shape) == (is_columns, (2, 130, 130))
     x = cases.noise((2, *shape), 0)
     covariance, root = torch.zeros(2, 2, 2, 130, 130)
-    got = whitening.whiten(x, torch.ones(2), covariance, root, refresh=True)
-    blocks, got = ((y.mT if shape[0] > shape[1] else y).unflatten(1, (2, 130)) for y in (x, got))
-    want = exact_inverse_root(blocks @ blocks.mT / 300) @ blocks
+    options = {"is_columns": is_columns, "damping": 1e-3, "refresh": True}
+    got = whitening.whiten(x, torch.ones(2), covariance, root, **options)
+    blocks, got = ((y.mT if is_columns else y).unflatten(1, (2, 130)) for y in (x, got))
+    want = exact_inverse_root(blocks @ blocks.mT / 300, 1e-3) @ blocks
     assert (got - want).norm() < 0.01 * want.norm()
+
+
+@pytest.mark.parametrize(
+    ("shape", "side"),
+    [
+        ((1280, 5120), (True, (80, 64, 64))),
+        ((1280, 1280, 3, 3), (True, (640, 18, 18))),
+        ((300, 1009), (True, (14, 73, 73))),  # a prime, which is padded
+        ((32, 1280), (False, (1, 32, 32))),  # a LoRA's first half
+        ((768, 3, 32, 32), (False, (3, 256, 256))),  # one kernel is more than a block may be
+    ],
+    ids=str,
+)
+def test_inputs_are_whitened_where_that_takes_no_more_state(shape, side):
+    assert whitening.input_side(shape) == side
+
+
+def test_padded_inputs_are_whitened_as_their_blocks_would_be_alone():
+    (count, block, _), x = (
+        whitening.input_side((300, 1009)).factor_shape,
+        cases.noise((300, 1009), 0),
+    )
+    covariance, root = torch.zeros(2, 1, count, block, block)
+    options = {"is_columns": True, "damping": 0.03, "refresh": True}
+    got = whitening.whiten(x[None], torch.ones(1), covariance, root, **options)[0]
+    want = [y @ exact_inverse_root(y.T @ y / 300, 0.03) for y in x.split(block, 1)]
+    assert (got - torch.cat(want, 1)).norm() < 0.01 * x.norm()
+
+
+def test_a_run_saved_before_there_were_behaviours_keeps_the_first():
+    params = cases.parameters([*INPUT_BLOCKS])
+    optimizer = Auto(params, d0=1e-3, behaviour=1)  # a number, as a config file gives it
+    cases.run(optimizer, params, range(5))
+    saved, copies = cases.saved_and_loaded(optimizer.state_dict()), copy.deepcopy(params)
+    del saved["param_groups"][0]["behaviour"]
+    saved["param_groups"][0]["format_version"] = 1
+    resumed = Auto(copies)
+    resumed.load_state_dict(saved)
+    for each, own in ((optimizer, params), (resumed, copies)):
+        own += cases.parameters([(20, 60)])
+        each.add_param_group({"params": own[-1:], "betas": (0.6, 0.99)})
+        cases.run(each, own, range(5, 10))
+    cases.assert_same(copies, params)
 
 
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
@@ -123,6 +176,8 @@ def test_state_on_an_sdxl_lora_is_no_larger_than_adamws(dtype):
 def test_it_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match="no way to find its average"):
         Auto(cases.parameters(), betas=(0, 0.99))
+    with pytest.raises(ValueError, match="behaviour must be one of '2', '1'"):
+        Auto(cases.parameters(), behaviour=3)
     with pytest.raises(ValueError, match="d_coef"):
         Auto(cases.parameters(), d_coef=2)
     optimizer = Auto(cases.parameters())

@@ -65,7 +65,8 @@ def resumed(make, optimizer, params, **options):
 @pytest.mark.parametrize("name", ["prodigy", "auto"])
 def test_the_move_to_an_offset_changes_the_average_by_less_than_rounding(name, dtype):
     make, params = cases.PLAIN[name], cases.parameters(SHAPES, dtype)
-    optimizer = make(params, weight_bits=16, backend="torch")  # which stores z as format 1 did
+    as_in_format_1 = {"weight_bits": 16, **({"behaviour": "1"} if name == "auto" else {})}
+    optimizer = make(params, backend="torch", **as_in_format_1)
     run(optimizer, params, range(40))
     other, copies = resumed(make, optimizer, params, weight_bits=24, backend="torch")
     other.param_groups[0]["lr"] = 0
@@ -177,7 +178,7 @@ def test_a_run_of_bitsandbytes_is_taken_over(name, dtype, caplog):
 
 def test_autos_blocks_of_one_line_become_wider_ones():
     params = cases.parameters([(260, 257)])
-    optimizer = stepfuse.Auto(params, backend="torch")
+    optimizer = stepfuse.Auto(params, backend="torch", behaviour="1")
     run(optimizer, params, [0])
     saved = copy.deepcopy(optimizer.state_dict())
     lines = torch.linspace(1, 2, 257).view(257, 1, 1)

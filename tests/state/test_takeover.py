@@ -83,6 +83,8 @@ def test_a_frozen_pickle_of_ours_opens_whole_and_carries_on(name):
     assert type(optimizer) is PICKLED[name].func
     for group in history["optimizer"]["param_groups"]:
         group.update(format_version=2, state_bits=None, weight_bits=None, max_grad_norm=None)
+        if "auto" in name.lower():
+            group["behaviour"] = "1"
     cases.assert_same(optimizer.state_dict(), history["optimizer"])
     params = optimizer.param_groups[0]["params"]
     limit = 0.01 if "ProdigyPlus" in type(optimizer).__name__ else 1e-4

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from stepfuse._errors import OptionError
 from stepfuse._language.columns import plain
 from stepfuse._language.scalars import Scalar, scalar, total, where
 from stepfuse._language.trace import Holds, Trace
-from stepfuse._language.values import Value, call
+from stepfuse._language.values import Shape, Value, call
 from stepfuse._optimizer.algorithm import Algorithm, Totals
 from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
 from stepfuse._optimizer.options import CommonOptions, Scope, option
-from stepfuse._optimizer.ranges import fractions, non_negative, positive
+from stepfuse._optimizer.part import Part
+from stepfuse._optimizer.ranges import fractions, non_negative, one_of, optional, positive
 from stepfuse._optimizer.run import Group
 from stepfuse._state.blocks import Slot
 
@@ -31,12 +32,34 @@ from .parts import average, distance, estimate, schedule_free, step_size, whiten
 # 1 + _HASTE / k times longer, so d arrives sooner and the excess then fades.
 _HASTE = 25
 _MOST_GROWTH = 1.5  # of d in a step, so that steady gradients still get a warm-up
-# Step k counts k ** _RECENCY times in the average, which so lags by a seventh of any run.
-_RECENCY = 5
 _REFRESH_EVERY = 8  # steps between inverse roots
 _D_COEF = 0.6
 # Only keeps 0 / 0 away, so that the scale of the loss does not matter.
 _EPS = 1e-15
+
+
+class _Behaviour(NamedTuple):
+    side: Callable[[Shape], whitening.Side]
+    #: Added to a covariance whose diagonal is about 1, which bounds how far noise is amplified.
+    damping: float
+    betas: tuple[float, float]
+    #: Step k counts k ** recency times in the average, which so lags by a fixed share of any run.
+    #: A larger betas[0] shortens the average too, and one that is too short keeps more noise.
+    recency: int
+
+
+_BEHAVIOURS = {
+    "2": _Behaviour(whitening.input_side, 0.03, (0.8, 0.99), 3),
+    "1": _Behaviour(whitening.shorter_side, 1e-3, (0.6, 0.99), 5),
+}
+
+
+class _DefaultBetas(Part):
+    def resolve(self, defaults: Group) -> None:
+        defaults["betas"] = defaults["betas"] or _BEHAVIOURS[defaults["behaviour"]].betas
+
+    def start(self, group: Group) -> None:
+        group["betas"] = group["betas"] or self.run.defaults["betas"]
 
 
 class _Phase(NamedTuple):
@@ -47,6 +70,7 @@ class _Phase(NamedTuple):
 class AutoAlgorithm(Algorithm):
     phase_reads = ("step", "zero_start")
     uses = (
+        _DefaultBetas,
         step_size.StepSize,
         schedule_free.ScheduleFree,
         distance.Distance,
@@ -55,6 +79,7 @@ class AutoAlgorithm(Algorithm):
     sums = ("a", "b", "moved")
     running = (*estimate.RUNNING, "k", "weight_sum", "train_mode")  # k numbers the next step
     state_saving_flags = ("zero_start",)
+    format_1_options = (("behaviour", "1"),)
 
     def start(self, group: Group) -> None:
         if group["betas"][0] == 0:
@@ -75,6 +100,7 @@ class AutoAlgorithm(Algorithm):
         return Coefficients(
             {
                 "zero_start": phase.zero_start,
+                "behaviour": group["behaviour"],
                 "decays": group["weight_decay"] != 0,
                 "refresh": step % _REFRESH_EVERY == 0 or step.bit_count() == 1,
             },
@@ -121,7 +147,8 @@ def _step_size(group: Group) -> Scalar:
 
 
 def _mixing(group: Group, h: Scalar) -> average.Mixing:
-    return average.mixing(group, h * group["k"] ** (_RECENCY / 2))  # it is squared
+    recency = _BEHAVIOURS[group["behaviour"]].recency
+    return average.mixing(group, h * group["k"] ** (recency / 2))  # it is squared
 
 
 def _scaled(t: Trace, c: Any, pooled: range | tuple[int, ...]) -> Value:
@@ -135,23 +162,32 @@ def _scaled(t: Trace, c: Any, pooled: range | tuple[int, ...]) -> Value:
 
 
 def _whitened(t: Trace, c: Any) -> Value:
-    """A matrix's longer side gets one scale for each line, and its shorter side is whitened."""
-    x = _scaled(t, c, range(1, len(t.shape)) if whitening.is_tall(t.shape) else (0,))
-    shape = whitening.factor_shape(t.shape)
+    """One side of a matrix is whitened, and the other gets one scale for each line."""
+    behaviour = _BEHAVIOURS[c.behaviour]
+    is_columns, shape = behaviour.side(t.shape)
+    x = _scaled(t, c, range(1, len(t.shape)) if is_columns else (0,))
     covariance = t.buffer("covariance", t.working_dtype, shape, 0.0)
     # A rounded covariance could have negative eigenvalues, but its root is only multiplied by.
     start = partial(whitening.identity, shape)
     root = t.buffer("inverse_root", t.working_dtype, shape, start, narrow=torch.float16)
-    whiten = partial(whitening.whiten, refresh=c.refresh)
+    whiten = partial(
+        whitening.whiten, is_columns=is_columns, damping=behaviour.damping, refresh=c.refresh
+    )
     return call(whiten, x, t.if_healthy(c.mix), covariance, root)
+
+
+def _behaviour(name: str, value: Any) -> str:
+    # Config files hand over behaviour=1 as a number.
+    return one_of(*_BEHAVIOURS)(name, str(value) if type(value) is int else value)
 
 
 @runs(AutoAlgorithm)
 class Auto(Optimizer):
     """Needs no learning rate, no schedule and no knowledge of the run's length.
 
-    Each matrix's gradient is whitened along its shorter side. Prodigy (arXiv:2306.06101) finds
-    one step size d for all groups, and Schedule-Free (arXiv:2405.15682) averages the weights.
+    Each matrix's gradient is whitened along one side, as a rule that of its inputs. Prodigy
+    (arXiv:2306.06101) finds one step size d for all groups, and Schedule-Free (arXiv:2405.15682)
+    averages the weights.
     Call `eval` before validating or saving, and `train` afterwards. The rate applied on step k
     is ``group["d"] * group["lr"] * (1 + 25 / k)``.
 
@@ -175,11 +211,20 @@ class Auto(Optimizer):
             1.0, non_negative, "Multiplies d. Leave it at 1, except to slow a group."
         ),
         *,
-        betas: tuple[float, float] = option(
-            (0.6, 0.99), fractions(2), "Schedule-Free's interpolation, and the whitening's memory."
+        betas: tuple[float, float] | None = option(
+            None,
+            optional(fractions(2)),
+            "Schedule-Free's interpolation, and the whitening's memory. None means (0.8, 0.99), "
+            "or (0.6, 0.99) under behaviour 1.",
         ),
         weight_decay: float = option(0.0, non_negative, "Decay, multiplied by the step size."),
         d0: float = option(1e-6, positive, "First value of the step size d.", Scope.SHARED),
         d_max: float | None = step_size.ceiling(Scope.SHARED),
+        behaviour: str = option(
+            "2",
+            _behaviour,
+            "1 is the first release's maths. A saved run keeps its own.",
+            Scope.SHARED,
+        ),
         **common: Unpack[CommonOptions],
     ) -> None: ...

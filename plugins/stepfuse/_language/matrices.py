@@ -58,6 +58,13 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return result if out is None or result is out else out.copy_(result)
 
 
+def with_aligned_columns(x: Tensor) -> Tensor:
+    """A copy with one leading axis, and with the columns of zeros that `matmul` would add."""
+    wide = x.new_zeros(*x.shape[:-1], _rounded_up(x.shape[-1]))
+    wide[..., : x.shape[-1]] = x
+    return wide.flatten(0, -3)
+
+
 def times_inverse(q: Tensor, x: Tensor, left: bool) -> Tensor:
     """With upper-triangular Q: Q⁻ᵀX if ``left``, and otherwise XQ⁻¹."""
     size, fibres = q.shape[1], x.shape[2 if left else 1]

@@ -30,6 +30,7 @@ def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
         declared = Declared(algorithm, group)
         # It asks for every key, and a checkpoint of format 1 lacks these.
         drop(values, *(key for key, old in _AS_IN_FORMAT_1.items() if values[key] in old))
+        drop(values, *(key for key, old in algorithm.format_1_options if values[key] == old))
         for key, param in zip(values["params"], group["params"], strict=True):
             if not (state := saved["state"].get(key)):
                 continue

@@ -55,7 +55,7 @@ class Loader:
         for group in groups:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
-            migrations.upgrade(group)
+            migrations.upgrade(group, algorithm.format_1_options)
             clipping.resume(group)
             loading.complete(group, algorithm.running, checks)
             group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})

@@ -242,6 +242,7 @@ class Optimizer(torch.optim.Optimizer):
         if settings is not None:
             # An earlier release's pickle lacks the options that came after it.
             defaults = self.declaration.defaults(Scope.GROUP, Scope.SHARED)
+            defaults.update(self.declaration.algorithm.format_1_options)  # later ones have them
             for group in (self.defaults, *self.param_groups):
                 group.update(defaults | group)
             settings = self.declaration.defaults(Scope.OPTIMIZER) | settings

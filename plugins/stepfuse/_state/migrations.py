@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from .loading import SavedGroup
@@ -11,7 +12,7 @@ FORMAT_VERSION = 2
 PICKLED_SETTINGS = "_execution"
 
 
-def upgrade(saved: SavedGroup) -> None:
+def upgrade(saved: SavedGroup, format_1_options: Iterable[tuple[str, Any]]) -> None:
     """Each new format adds its step here. A published release's state counts as format 0.
 
     Format 2 added forms, and what format 1 has is its plain one. `recoding` does the rest.
@@ -24,6 +25,8 @@ def upgrade(saved: SavedGroup) -> None:
             f"This state has format {version}, and this stepfuse reads formats up to "
             f"{FORMAT_VERSION}. Upgrade stepfuse."
         )
+    if version == 1:
+        saved.values.update(format_1_options)
     saved.values["format_version"] = FORMAT_VERSION
 
 

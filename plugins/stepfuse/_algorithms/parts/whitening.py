@@ -1,4 +1,4 @@
-"""Whitening along a matrix's shorter side, by the inverse root of a running covariance.
+"""Whitening along one side of a matrix, by the inverse root of a running covariance.
 
 This is one side of Shampoo (Gupta et al., arXiv:1802.09568). Unlike Kron's factors, a covariance
 is right from the first step and needs no random probes. Tensors here are stacked.
@@ -7,12 +7,13 @@ is right from the first step and needs no random probes. Tensors here are stacke
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from stepfuse._language.matrices import matmul
+from stepfuse._language.matrices import matmul, with_aligned_columns
 from stepfuse._language.stacked import norm
 from stepfuse._language.values import Shape
 from stepfuse._optimizer.part import Part
@@ -20,33 +21,61 @@ from stepfuse._state.loading import SavedGroup
 
 # A longer side is whitened in equal blocks, which bounds the work and the state per weight.
 _LARGEST_BLOCK = 256
-# A side with no divisor from this to the largest block is padded with zeros.
-_SMALLEST_BLOCK = 32
-# Added to a covariance whose diagonal is about 1, so no direction is amplified over 32 times.
-_DAMPING = 1e-3
+# A side whose largest divisor is this many times too small for a block is padded with zeros.
+_MOST_SHRINKAGE = 8
+# A layer with more input channels than this for each output, such as the first half of a LoRA,
+# would need more state for its inputs than for its weights.
+_MOST_INPUTS = 4
+# On narrower blocks, such as a convolution's, copies take longer than the products.
+_NARROW = 32
 
 
-def is_tall(shape: Shape) -> bool:
-    """Whether the shorter side is the columns, with the first axis as rows. A tie is too."""
-    return shape[0] >= math.prod(shape[1:])
+class Side(NamedTuple):
+    """What is whitened of a tensor, as a matrix with its first axis as rows."""
+
+    is_columns: bool
+    #: The number of blocks, and each one's rows and columns.
+    factor_shape: Shape
 
 
-def factor_shape(shape: Shape) -> Shape:
-    """The number of blocks, and each one's rows and columns."""
-    side = min(shape[0], math.prod(shape[1:]))
-    block = next(size for size in range(_LARGEST_BLOCK, 0, -1) if side % size == 0)
-    if block < min(side, _SMALLEST_BLOCK):
-        block = -(-side // -(-side // _LARGEST_BLOCK))
-    return -(-side // block), block, block
+def shorter_side(shape: Shape) -> Side:
+    """A tie goes to the columns."""
+    rows, columns = shape[0], math.prod(shape[1:])
+    count, block = _blocks(min(rows, columns), _LARGEST_BLOCK)
+    return Side(rows >= columns, (count, block, block))
+
+
+def input_side(shape: Shape) -> Side:
+    """The columns, where that costs no more than the largest blocks would on the shorter side.
+
+    A layer's inputs are far more correlated than its outputs' gradients: activations share a
+    mean, and neighbouring pixels are alike. So a block holds whole kernels of a convolution.
+    """
+    rows, channels, kernel = shape[0], shape[1], math.prod(shape[2:])
+    most_channels = _LARGEST_BLOCK * rows // (channels * kernel) // kernel
+    if rows >= channels * kernel or channels > _MOST_INPUTS * rows or not most_channels:
+        return shorter_side(shape)
+    count, block = _blocks(channels, most_channels)
+    return Side(True, (count, block * kernel, block * kernel))
+
+
+def _blocks(length: int, largest: int) -> tuple[int, int]:
+    """How many equal blocks cover ``length``, and their size."""
+    block = next(size for size in range(largest, 0, -1) if length % size == 0)
+    if block < min(length, largest // _MOST_SHRINKAGE):
+        block = -(-length // -(-length // largest))
+    return -(-length // block), block
 
 
 class EarlierBlocks(Part):
     """Format 1 cut a side into blocks of its largest divisor, however small. Their scales stay."""
 
     def resume(self, saved: SavedGroup) -> None:
+        if saved.values["behaviour"] != "1":
+            return
         for param, _, state in saved.entries:
             for key in state.keys() & {"covariance", "inverse_root"} if param.ndim > 1 else ():
-                old, (count, block, _) = state[key], factor_shape(tuple(param.shape))
+                old, (count, block, _) = state[key], shorter_side(tuple(param.shape))[1]
                 side = min(len(param), param[0].numel())
                 if old.ndim == 3 and old.shape[1] < block and len(old) * old.shape[1] == side:
                     diagonal = pad(
@@ -60,22 +89,36 @@ def identity(shape: Shape, params: Tensor) -> Tensor:
     return torch.eye(shape[1], device=params.device).expand(shape)
 
 
-def whiten(x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, *, refresh: bool) -> Tensor:
+def whiten(
+    x: Tensor,
+    mix: Tensor,
+    covariance: Tensor,
+    root: Tensor,
+    *,
+    is_columns: bool,
+    damping: float,
+    refresh: bool,
+) -> Tensor:
     """Move ``covariance`` towards that of ``x`` by ``mix``, and multiply ``x`` by ``root``.
 
     With ``refresh``, ``root`` is first recomputed. Both stay as they are where ``mix`` is 0.
     """
-    tall, padded = is_tall(tuple(x.shape[1:])), root.shape[1] * root.shape[2]
     rows, columns = x.shape[1], math.prod(x.shape[2:])
-    if not (extra := padded - min(rows, columns)):
-        return _whiten(x, mix, covariance, root, tall, refresh)
-    matrices = pad(x.flatten(2), (0, extra) if tall else (0, 0, 0, extra))
-    whitened = _whiten(matrices, mix, covariance, root, tall, refresh)
-    return whitened[:, :rows, :columns].reshape(x.shape).contiguous()
+    rest = (mix, covariance, root, is_columns, damping, refresh)
+    if not (extra := root.shape[1] * root.shape[2] - (columns if is_columns else rows)):
+        return _whiten(x, *rest)
+    matrices = pad(x.flatten(2), (0, extra) if is_columns else (0, 0, 0, extra))
+    return _whiten(matrices, *rest)[:, :rows, :columns].reshape(x.shape).contiguous()
 
 
 def _whiten(
-    x: Tensor, mix: Tensor, covariance: Tensor, root: Tensor, tall: bool, refresh: bool
+    x: Tensor,
+    mix: Tensor,
+    covariance: Tensor,
+    root: Tensor,
+    is_columns: bool,
+    damping: float,
+    refresh: bool,
 ) -> Tensor:
     count, blocks, block, _ = root.shape
     if blocks == 1:
@@ -85,27 +128,36 @@ def _whiten(
         """A view with a matrix for each block."""
         if blocks == 1:
             return stack if stack.ndim == 3 else stack.view(count, x.shape[1], -1)
-        if tall:
+        if is_columns:
             return stack.view(count, -1, blocks, block).transpose(1, 2)
         return stack.view(count, blocks, block, -1)
 
     given = lines(x)
-    rows, columns = (given.mT, given) if tall else (given, given.mT)
+    if is_narrow := is_columns and blocks > 1 and block < _NARROW:
+        given = with_aligned_columns(given)  # once, where each product would copy it
+    rows, columns = (given.mT, given) if is_columns else (given, given.mT)
+    product = matmul(rows, columns).div_(rows.shape[-1])
+    if is_narrow:
+        product = product[:, :block, :block].unflatten(0, (count, blocks))
     mix = mix if mix.ndim in (0, root.ndim) else mix.view(-1, *[1] * (root.ndim - 1))
-    covariance.lerp_(matmul(rows, columns).div_(rows.shape[-1]), mix)
+    covariance.lerp_(product, mix)
     if refresh:
-        fresh = inverse_root(covariance.view(-1, block, block)).view(root.shape)
+        fresh = inverse_root(covariance.view(-1, block, block), damping).view(root.shape)
         torch.where(mix > 0, fresh.to(root.dtype), root, out=root)
     root = root.to(x.dtype)
-    factors = (given, root) if tall else (root, given)
+    factors = (given, root) if is_columns else (root, given)
     if blocks == 1:
         return matmul(*factors).view(x.shape).contiguous()
     result = torch.empty_like(x)
-    matmul(*factors, out=lines(result))
+    if is_narrow:
+        wide = matmul(given, pad(root.flatten(0, 1), (0, given.shape[-1] - block) * 2))
+        lines(result).copy_(wide[..., :block].unflatten(0, (count, blocks)))
+    else:
+        matmul(*factors, out=lines(result))
     return result
 
 
-def inverse_root(covariance: Tensor) -> Tensor:
+def inverse_root(covariance: Tensor, damping: float) -> Tensor:
     """Each damped covariance to the power -1/2.
 
     Newton-Schulz iteration with Chen and Chow's scaling. An eigendecomposition would make the
@@ -113,11 +165,11 @@ def inverse_root(covariance: Tensor) -> Tensor:
     """
     size = covariance.shape[1]
     eye = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
-    y = covariance + _DAMPING * eye
+    y = covariance + damping * eye
     scale = norm(y)
     y, z = y / scale, None  # z starts as the identity
     # The roots of zy's eigenvalues lie between this and 1. Any below it are amplified less.
-    low = math.sqrt(_DAMPING / (2 * size))
+    low = math.sqrt(damping / (2 * size))
     while True:
         stretch = math.sqrt(3 / (1 + low + low * low))
         product = y if z is None else matmul(z, y)
