@@ -103,24 +103,10 @@ def whiten(
 
     With ``refresh``, ``root`` is first recomputed. Both stay as they are where ``mix`` is 0.
     """
-    rows, columns = x.shape[1], math.prod(x.shape[2:])
-    rest = (mix, covariance, root, is_columns, damping, refresh)
-    if not (extra := root.shape[1] * root.shape[2] - (columns if is_columns else rows)):
-        return _whiten(x, *rest)
-    matrices = pad(x.flatten(2), (0, extra) if is_columns else (0, 0, 0, extra))
-    return _whiten(matrices, *rest)[:, :rows, :columns].reshape(x.shape).contiguous()
-
-
-def _whiten(
-    x: Tensor,
-    mix: Tensor,
-    covariance: Tensor,
-    root: Tensor,
-    is_columns: bool,
-    damping: float,
-    refresh: bool,
-) -> Tensor:
     count, blocks, block, _ = root.shape
+    shape, height, width = x.shape, x.shape[1], math.prod(x.shape[2:])
+    if extra := blocks * block - (width if is_columns else height):
+        x = pad(x.flatten(2), (0, extra) if is_columns else (0, 0, 0, extra))
     if blocks == 1:
         covariance, root = covariance[:, 0], root[:, 0]
 
@@ -146,7 +132,7 @@ def _whiten(
         torch.where(mix > 0, fresh.to(root.dtype), root, out=root)
     root = root.to(x.dtype)
     factors = (given, root) if is_columns else (root, given)
-    if blocks == 1:
+    if blocks == 1:  # which is never padded
         return matmul(*factors).view(x.shape).contiguous()
     result = torch.empty_like(x)
     if is_narrow:
@@ -154,7 +140,7 @@ def _whiten(
         lines(result).copy_(wide[..., :block].unflatten(0, (count, blocks)))
     else:
         matmul(*factors, out=lines(result))
-    return result
+    return result[:, :height, :width].reshape(shape).contiguous() if extra else result
 
 
 def inverse_root(covariance: Tensor, damping: float) -> Tensor:
