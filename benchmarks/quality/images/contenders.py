@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import stepfuse
 from quality.contenders import BASELINE, Contender, MasterAdamW, Settings
@@ -13,6 +15,20 @@ from quality.contenders import BASELINE, Contender, MasterAdamW, Settings
 _BETAS = (0.9, 0.999)  # torch's, and so Kohya's
 _NARROWEST = 8  # a first or last layer, which Muon's authors leave to AdamW, is narrower
 _CLIP = 1.0
+
+
+class _WideProducts(TorchFunctionMode):
+    """Multiplies bfloat16 matrices in float32 and rounds the result, as a GPU does.
+
+    Most CPUs have no bfloat16 arithmetic, and Muon's time would be that of its emulation.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in (torch.Tensor.matmul, torch.addmm):
+            return func(*(x.float() for x in args), **(kwargs or {})).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
 
 
 class Muon:
@@ -38,7 +54,8 @@ class Muon:
         for param, matrix in self._matrices.items():
             matrix.grad = param.grad.reshape(matrix.shape)
         self._adamw.param_groups[0]["lr"] = self.param_groups[0]["lr"]
-        self._muon.step()
+        with _WideProducts():
+            self._muon.step()
         self._adamw.step()
 
 
