@@ -40,24 +40,30 @@ def direction(g, state, k, behaviour):
     return (x.T if by_columns else x).reshape(g.shape) / x.square().mean().sqrt().clamp_min(1)
 
 
-def reference(start, steps, d, decay, behaviour):
+def reference(start, steps, d, decay, behaviour, gradient=cases.gradient):
     """The average x and d, from Schedule-Free's three sequences written out."""
     x, z = ([p.detach().clone() for p in start] for _ in range(2))
     states, s, numerator, weights = [{} for _ in start], 0, 0, 0
+    d0, misses = d, 0 if behaviour == "2" else 6
     for k in range(1, steps + 1):
         h = d * (1 + 25 / k)
         weights += h * h * k ** RECENCY[behaviour]
         sampled, back = [], []
         for i, state in enumerate(states):
             y = z[i].lerp(x[i], BETA1[behaviour])
-            g = cases.gradient(y, i, k - 1)
+            g = gradient(y, i, k - 1)
             sampled.append(g.flatten()[::11])
             back.append((start[i].detach() - z[i]).flatten()[::11])
             z[i] = z[i] - h * (direction(g, state, k, behaviour) + decay * y)
             x[i] = x[i].lerp(z[i], h * h * k ** RECENCY[behaviour] / weights)
         s = 0.99**0.5 * s + d * d * torch.cat(sampled)
-        numerator = 0.99**0.5 * numerator + d * d * float(torch.cat(sampled) @ torch.cat(back))
-        d = max(d, min(0.6 * numerator / float(s.abs().sum()), 1.5 * d))
+        agreement = torch.cat(sampled) @ torch.cat(back)
+        numerator = 0.99**0.5 * numerator + d * d * float(agreement)
+        estimate = 0.6 * numerator / float(s.abs().sum())
+        push = 1 + 0.25 * 0.7**misses if misses < 6 else 1
+        searched = d * push if agreement > 0 else d / push**2 if agreement < 0 else d
+        misses += bool(agreement < 0 or estimate > 1.5 * d)
+        d = min(max(d0, searched, estimate), 1.5 * d)
     return x, d
 
 
@@ -73,6 +79,70 @@ def test_it_follows_the_maths_written_out(decay, behaviour):
     assert d > 1e-2
     assert [float(g["d"]) for g in optimizer.param_groups] == pytest.approx([d, d], rel=1e-3)
     torch.testing.assert_close([p.detach() for p in params], want, rtol=0, atol=1e-3)
+
+
+def mostly_noise(param, index, step):
+    """As in a fine-tune on one image at a time: a near target, and much noise."""
+    target = 1e-2 * cases.noise(param.shape, index, -3) + 0.1 * cases.noise(
+        param.shape, index, step
+    )
+    return param.detach() - target.to(param.dtype)
+
+
+def from_zero(steps, gradient=mostly_noise, searches=True, **options):
+    params = [torch.zeros(100_000, dtype=torch.float64, requires_grad=True)]
+    optimizer = Auto(params, **options)
+    optimizer.param_groups[0]["d_misses"] = 0.0 if searches else 6.0
+    for step in range(steps):
+        params[0].grad = gradient(params[0], 0, step)
+        optimizer.step()
+    optimizer.eval()
+    return params, float(optimizer.param_groups[0]["d"])
+
+
+def test_the_search_follows_the_maths_written_out():
+    got, d = from_zero(80)
+    want, want_d = reference([torch.zeros_like(got[0])], 80, 1e-6, 0, "2", mostly_noise)
+    assert d == pytest.approx(want_d, rel=1e-4)
+    torch.testing.assert_close(got[0].detach(), want[0], rtol=0, atol=1e-5)
+
+
+def test_the_search_finds_d_where_noise_holds_the_estimate_back():
+    def error(params):
+        return (params[0] - 1e-2 * cases.noise(params[0].shape, 0, -3)).square().mean()
+
+    (searched, d), (estimated, slow_d) = from_zero(100), from_zero(100, searches=False)
+    assert d > 20 * slow_d
+    assert error(searched) < 0.8 * error(estimated)
+    assert from_zero(400)[1] == pytest.approx(d, rel=0.05)
+
+
+@pytest.mark.parametrize("lr", [0.25, 0.5, 2.0])
+def test_the_search_does_not_make_up_for_lr(lr):
+    """Each starts at the same rate, and so meets the same noise on the way."""
+    assert from_zero(60, lr=lr, d0=1e-6 / lr)[1] == pytest.approx(from_zero(60)[1], rel=1e-6)
+
+
+def test_the_search_does_not_hide_a_rate_meant_for_adam():
+    with pytest.warns(RuntimeWarning, match="probably meant for Adam"):
+        assert from_zero(200, lr=1e-4)[1] == 1e-6
+
+
+def test_the_search_keeps_below_d_max():
+    assert from_zero(100, lr=2, d_max=1e-3)[1] <= 1e-3
+
+
+def test_the_search_leaves_clean_gradients_to_the_estimate():
+    d, estimated = (from_zero(100, cases.gradient, x)[1] for x in (True, False))
+    assert d == pytest.approx(estimated, rel=1e-2)
+
+
+def test_a_checkpoint_without_the_state_of_the_search_is_refused():
+    optimizer = Auto(cases.parameters())
+    saved = copy.deepcopy(optimizer.state_dict())
+    del saved["param_groups"][0]["d_misses"]
+    with pytest.raises(ValueError, match="missing its 'd_misses'"):
+        optimizer.load_state_dict(saved)
 
 
 @pytest.mark.parametrize("damping", DAMPING.values())
@@ -135,7 +205,7 @@ def test_a_run_saved_before_there_were_behaviours_keeps_the_first():
     resumed.load_state_dict(saved)
     for each, own in ((optimizer, params), (resumed, copies)):
         own += cases.parameters([(20, 60)])
-        each.add_param_group({"params": own[-1:], "betas": (0.6, 0.99)})
+        each.add_param_group({"params": own[-1:]})
         cases.run(each, own, range(5, 10))
     cases.assert_same(copies, params)
 

@@ -22,14 +22,14 @@ from stepfuse._optimizer.declaration import runs
 from stepfuse._optimizer.optimizer import Optimizer
 from stepfuse._optimizer.options import CommonOptions, Scope, option
 from stepfuse._optimizer.part import Part
-from stepfuse._optimizer.ranges import fractions, non_negative, one_of, optional, positive
+from stepfuse._optimizer.ranges import fractions, non_negative, optional, positive, release
 from stepfuse._optimizer.run import Group
 from stepfuse._state.blocks import Slot
 
-from .parts import average, distance, estimate, schedule_free, step_size, whitening
+from .parts import average, distance, estimate, opening, schedule_free, step_size, whitening
 
-# d grows with the distance travelled, which takes some 70 steps from d0. Step k is
-# 1 + _HASTE / k times longer, so d arrives sooner and the excess then fades.
+# d grows with the distance travelled. Step k is 1 + _HASTE / k times longer, so d arrives sooner
+# and the excess then fades.
 _HASTE = 25
 _MOST_GROWTH = 1.5  # of d in a step, so that steady gradients still get a warm-up
 _REFRESH_EVERY = 8  # steps between inverse roots
@@ -46,11 +46,13 @@ class _Behaviour(NamedTuple):
     #: Step k counts k ** recency times in the average, which so lags by a fixed share of any run.
     #: A larger betas[0] shortens the average too, and one that is too short keeps more noise.
     recency: int
+    #: Whether a run opens with a search for d.
+    searches: bool
 
 
 _BEHAVIOURS = {
-    "2": _Behaviour(whitening.input_side, 0.03, (0.8, 0.99), 3),
-    "1": _Behaviour(whitening.shorter_side, 1e-3, (0.6, 0.99), 5),
+    "2": _Behaviour(whitening.input_side, 0.03, (0.8, 0.99), 3, searches=True),
+    "1": _Behaviour(whitening.shorter_side, 1e-3, (0.6, 0.99), 5, searches=False),
 }
 
 
@@ -59,7 +61,10 @@ class _DefaultBetas(Part):
         defaults["betas"] = defaults["betas"] or _BEHAVIOURS[defaults["behaviour"]].betas
 
     def start(self, group: Group) -> None:
-        group["betas"] = group["betas"] or self.run.defaults["betas"]
+        betas = group["betas"] or self.run.defaults["betas"]
+        # Loading a run may have changed the behaviour since the default was filled in.
+        is_default = any(betas is each.betas for each in _BEHAVIOURS.values())
+        group["betas"] = _BEHAVIOURS[group["behaviour"]].betas if is_default else betas
 
 
 class _Phase(NamedTuple):
@@ -87,8 +92,12 @@ class AutoAlgorithm(Algorithm):
         first = self.run.groups[0]
         if group is first:
             group.update(dict.fromkeys(estimate.RUNNING, 0.0), d=group["d0"], k=1)
+            group.update(dict.fromkeys(_search_values(group), 0.0))
         # A group that is added later takes k too, or it would hasten a d that has arrived.
-        group.update({key: first[key] for key in (*estimate.RUNNING, "k")})
+        group.update({key: first[key] for key in (*estimate.RUNNING, *_search_values(first), "k")})
+
+    def needed(self, group: Group) -> tuple[str, ...]:
+        return (*self.running, *_search_values(group))
 
     def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> _Phase:
         return _Phase(state["step"], distance.starts_at_zero(state))
@@ -127,19 +136,35 @@ class AutoAlgorithm(Algorithm):
         t.count("moved")
 
     def close(self, groups: Sequence[Group], totals: Totals) -> None:
-        first, settings = self.run.groups[0], self._estimate()
-        d = scalar(first["d"])
-        a = settings.weight(d) * total(totals["a"])
-        running = settings.advance(first, a, total(totals["b"]))
-        running["d"] = running["d"].at_most(_MOST_GROWTH * d)
+        running = self._next_d(total(totals["a"]), total(totals["b"]))
         for group, moved in zip(groups, totals["moved"], strict=True):
             grown = _mixing(group, _step_size(group)).weight_sum
             weight_sum = where(moved > 0, grown, group["weight_sum"])
             group.update(running, weight_sum=weight_sum, k=group["k"] + 1)
 
+    def _next_d(self, agreement: Scalar, b: Scalar) -> dict[str, Scalar]:
+        """With the running values behind it."""
+        first, settings = self.run.groups[0], self._estimate()
+        d = scalar(first["d"])
+        a = settings.weight(d) * agreement
+        if not _search_values(first):
+            running = settings.advance(first, a, b)
+            return running | {"d": running["d"].at_most(_MOST_GROWTH * d)}
+        lr = max(float(group["lr"]) for group in self.run.groups)
+        search = opening.Search(scalar(first[opening.MISSES]), agreement, lr)
+        running = settings.advance(first | {"d": search.pushed(d).at_least(first["d0"])}, a, b)
+        found = where(b > 0, _D_COEF * running["d_numerator"] / b, 0.0)
+        running[opening.MISSES], factor = search.judged(d, found)
+        next_d = (running["d"].at_most(_MOST_GROWTH * d) * factor).at_least(first["d0"])
+        return running | {"d": step_size.capped(next_d, first["d_max"])}
+
     def _estimate(self) -> estimate.Estimate:
         first = self.run.groups[0]
         return estimate.Estimate(first["d0"], first["d_max"], first["betas"][1] ** 0.5, _D_COEF)
+
+
+def _search_values(group: Group) -> tuple[str, ...]:
+    return (opening.MISSES,) if _BEHAVIOURS[group["behaviour"]].searches else ()
 
 
 def _step_size(group: Group) -> Scalar:
@@ -176,18 +201,13 @@ def _whitened(t: Trace, c: Any) -> Value:
     return call(whiten, x, t.if_healthy(c.mix), covariance, root)
 
 
-def _behaviour(name: str, value: Any) -> str:
-    # Config files hand over behaviour=1 as a number.
-    return one_of(*_BEHAVIOURS)(name, str(value) if type(value) is int else value)
-
-
 @runs(AutoAlgorithm)
 class Auto(Optimizer):
     """Needs no learning rate, no schedule and no knowledge of the run's length.
 
     Each matrix's gradient is whitened along one side, as a rule that of its inputs. Prodigy
-    (arXiv:2306.06101) finds one step size d for all groups, and Schedule-Free (arXiv:2405.15682)
-    averages the weights.
+    (arXiv:2306.06101) finds one step size d for all groups, after a short search if the gradients
+    are noisy, and Schedule-Free (arXiv:2405.15682) averages the weights.
     Call `eval` before validating or saving, and `train` afterwards. The rate applied on step k
     is ``group["d"] * group["lr"] * (1 + 25 / k)``.
 
@@ -222,7 +242,7 @@ class Auto(Optimizer):
         d_max: float | None = step_size.ceiling(Scope.SHARED),
         behaviour: str = option(
             "2",
-            _behaviour,
+            release(*_BEHAVIOURS),
             "1 is the first release's maths. A saved run keeps its own.",
             Scope.SHARED,
         ),

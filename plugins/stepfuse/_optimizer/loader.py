@@ -57,7 +57,7 @@ class Loader:
             loading.check_writer(group, next(heirs, None))
             migrations.upgrade(group, algorithm.format_1_options)
             clipping.resume(group)
-            loading.complete(group, algorithm.running, checks)
+            loading.complete(group, algorithm.needed, checks)
             group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})
             for part in algorithm.parts:
                 part.resume(group)

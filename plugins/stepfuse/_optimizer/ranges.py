@@ -79,6 +79,12 @@ def one_of(*choices: str | None) -> Check:
     return check
 
 
+def release(*choices: str) -> Check:
+    """The name of a release, such as "1.9", which a config file hands over as a number."""
+    named, numbered = one_of(*choices), {float(choice): choice for choice in choices}
+    return lambda name, x: named(name, numbered.get(x, x) if type(x) in (int, float) else x)
+
+
 def fractions(*lengths: int, each: Check = fraction) -> Check:
     def check(name: str, value: Any) -> tuple[float, ...]:
         if isinstance(value, str) or not isinstance(value, Sequence) or len(value) not in lengths:

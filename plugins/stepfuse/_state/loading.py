@@ -98,17 +98,12 @@ def check_writer(saved: SavedGroup, heir: str | None) -> None:
 
 
 def complete(
-    saved: SavedGroup, running: Collection[str], checks: Mapping[str, Callable[[str, Any], Any]]
+    saved: SavedGroup,
+    needed: Callable[[dict[str, Any]], Collection[str]],
+    checks: Mapping[str, Callable[[str, Any], Any]],
 ) -> None:
     """Refuse a group without its running values, and give it the options that it lacks."""
     values = saved.values
-    for key in running:
-        value = values.get(key)
-        if key == "train_mode" and key in values and value is None:  # a switch was cut short
-            continue
-        if not isinstance(value, numbers.Real) or not math.isfinite(value):
-            fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
-            raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
     for key, value in values.items():
         if key in ("lr", SKIPPED) and isinstance(value, float) and not math.isfinite(value):
             raise ValueError(f"A saved group has {key}={value}. Use an intact checkpoint.")
@@ -121,6 +116,13 @@ def complete(
             values[key] = saved.own[key]
         elif key in checks and key != "lr":  # a schedule may end a hair below 0
             values[key] = checks[key](key, value)
+    for key in needed({**saved.own, **values}):
+        value = values.get(key)
+        if key == "train_mode" and key in values and value is None:  # a switch was cut short
+            continue
+        if not isinstance(value, numbers.Real) or not math.isfinite(value):
+            fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
+            raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
     for key, value in saved.own.items():
         values.setdefault(key, checkpoint.plain(value))
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch.optim.optimizer import ParamsT
 from typing_extensions import Unpack
@@ -25,17 +23,12 @@ from stepfuse._optimizer.ranges import (
     fractions,
     integer,
     non_negative,
-    one_of,
     optional,
     positive,
+    release,
 )
 
 from .algorithm import ProdigyScheduleFreeAlgorithm
-
-
-def _behaviour(name: str, value: Any) -> str:
-    # Config files hand over behaviour=1.9 as a number.
-    return one_of("2.0", "1.9")(name, str(value) if isinstance(value, float) else value)
 
 
 @runs(ProdigyScheduleFreeAlgorithm)
@@ -130,7 +123,10 @@ class ProdigyPlusScheduleFree(Optimizer):
             False, flag, "Orthogonalise the updates of matrices. Behaviour 1.9 only."
         ),
         behaviour: str = option(
-            "2.0", _behaviour, "Follow prodigy-plus-schedule-free 2.0 or 1.9.", Scope.SHARED
+            "2.0",
+            release("2.0", "1.9"),
+            "Follow prodigy-plus-schedule-free 2.0 or 1.9.",
+            Scope.SHARED,
         ),
         stats_dtype: torch.dtype | str | None = option(
             None,
