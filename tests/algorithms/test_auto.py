@@ -210,6 +210,18 @@ def test_a_run_saved_before_there_were_behaviours_keeps_the_first():
     cases.assert_same(copies, params)
 
 
+@pytest.mark.parametrize(("began", "edited"), ["12", "21"])
+def test_a_behaviour_edited_during_a_run_is_refused_before_any_weight_moves(began, edited):
+    params = cases.parameters([(8, 8)])  # square, so that both keep state of the same shapes
+    optimizer = Auto(params, behaviour=began)
+    cases.run(optimizer, params, range(3))
+    before = copy.deepcopy(params)
+    optimizer.param_groups[0]["behaviour"] = edited
+    with pytest.raises(ValueError, match=f"behaviour was changed to '{edited}'.*Change it back"):
+        cases.run(optimizer, params, range(3, 4))
+    cases.assert_same(params, before)
+
+
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
 def test_the_scale_of_the_loss_does_not_matter(scale):
     plain, scaled = cases.parameters(), cases.parameters()

@@ -103,6 +103,7 @@ class AutoAlgorithm(Algorithm):
         return _Phase(state["step"], distance.starts_at_zero(state))
 
     def coefficients(self, group: Group, phase: _Phase) -> Coefficients:
+        self._refuse_edited_behaviour()
         step, beta2, settings = phase.step, group["betas"][1], self._estimate()
         h = _step_size(group)
         mix, xi, _ = _mixing(group, h)
@@ -157,6 +158,16 @@ class AutoAlgorithm(Algorithm):
         running[opening.MISSES], factor = search.judged(d, found)
         next_d = (running["d"].at_most(_MOST_GROWTH * d) * factor).at_least(first["d0"])
         return running | {"d": step_size.capped(next_d, first["d_max"])}
+
+    def _refuse_edited_behaviour(self) -> None:
+        """A run's running values show which behaviour it began with."""
+        first = self.run.groups[0]
+        behaviour = first.get("behaviour", "1")  # a pickle of format 1 has none while it is opened
+        if _BEHAVIOURS[behaviour].searches != (opening.MISSES in first):
+            raise OptionError(
+                f"behaviour was changed to {behaviour!r} in param_groups, but a run's state "
+                "depends on it. Change it back, or give it to the constructor of a new optimizer."
+            )
 
     def _estimate(self) -> estimate.Estimate:
         first = self.run.groups[0]

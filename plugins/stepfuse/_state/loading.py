@@ -124,7 +124,8 @@ def complete(
             fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
             raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
     for key, value in saved.own.items():
-        values.setdefault(key, checkpoint.plain(value))
+        if key not in needed(saved.own):  # a running value never comes from a fresh optimizer
+            values.setdefault(key, checkpoint.plain(value))
 
 
 def drop(values: dict[str, Any], *keys: str) -> None:
