@@ -66,19 +66,23 @@ def _soap(params: list[torch.Tensor], lr: float) -> Any:
     return SOAP(params, lr, max_precondition_dim=512)
 
 
-def _entrants(rate: float, matrices: bool = False, **options: Any) -> dict[str, Contender]:
-    start, unscheduled = Settings(rate, clip=_CLIP), Settings(warmup=None)
+def _entrants(rate: float, warmup: float = 1 / 9, **options: Any) -> dict[str, Contender]:
+    start, unscheduled = Settings(rate, warmup, _CLIP), Settings(warmup=None)
     adamw = partial(MasterAdamW, beta2=_BETAS[1])
-    entrants = {
+    return {
         BASELINE: Contender(adamw, start, 2, (1 / 27, 1 / 9, 1 / 3)),
         "Auto": Contender(partial(stepfuse.Auto, **options), unscheduled),
         "ProdigyPlusScheduleFree": Contender(
             partial(stepfuse.ProdigyPlusScheduleFree, **options), unscheduled
         ),
     }
-    if matrices:
-        entrants |= {"Muon": Contender(Muon, start, 2), "SOAP": Contender(_soap, start, 2)}
-    return entrants
+
+
+def _matrix_entrants(muon_rate: float, soap_rate: float) -> dict[str, Contender]:
+    return {
+        "Muon": Contender(Muon, Settings(muon_rate, clip=_CLIP), 2),
+        "SOAP": Contender(_soap, Settings(soap_rate, clip=_CLIP), 2),
+    }
 
 
 def _with_gentler_autos(entrants: dict[str, Contender]) -> dict[str, Contender]:
@@ -87,10 +91,10 @@ def _with_gentler_autos(entrants: dict[str, Contender]) -> dict[str, Contender]:
 
 
 BY_TASK = {
-    "image_lora": _entrants(2e-3, matrices=True),
+    "image_lora": _entrants(2e-3) | _matrix_entrants(2e-3, 2e-3),
     "image_lora_overfit": _with_gentler_autos(_entrants(2.5e-4)),
     "image_fine_tune": _entrants(1e-4, fused_back_pass=True, max_grad_norm=_CLIP),
-    "unet": _entrants(4e-3, matrices=True),
-    "dit": _entrants(4e-3, matrices=True),
-    "dit_long": _entrants(4e-3),
+    "unet": _entrants(4e-3) | _matrix_entrants(4e-3, 4e-3),
+    "dit": _entrants(8e-3, 1 / 27) | _matrix_entrants(8e-3, 16e-3),
+    "dit_long": _entrants(4e-3, 1 / 27),
 }
