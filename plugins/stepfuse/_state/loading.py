@@ -123,8 +123,9 @@ def complete(
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
             raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
+    running = needed({**saved.own})
     for key, value in saved.own.items():
-        if key not in needed(saved.own):  # a running value never comes from a fresh optimizer
+        if key not in running:  # a running value never comes from a fresh optimizer
             values.setdefault(key, checkpoint.plain(value))
 
 
