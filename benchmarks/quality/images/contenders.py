@@ -96,5 +96,5 @@ BY_TASK = {
     "image_fine_tune": _entrants(1e-4, fused_back_pass=True, max_grad_norm=_CLIP),
     "unet": _entrants(4e-3) | _matrix_entrants(4e-3, 4e-3),
     "dit": _entrants(8e-3, 1 / 27) | _matrix_entrants(8e-3, 16e-3),
-    "dit_long": _entrants(4e-3, 1 / 27),
+    "dit_long": _entrants(16e-3, 1 / 27),
 }
