@@ -11,7 +11,10 @@ from unittest import mock
 _context = multiprocessing.get_context("forkserver")
 # Any that are not installed are passed over.
 _context.set_forkserver_preload(
-    ["torch._dynamo", "stepfuse", "fairseq_optim", "accelerate", "tiny_models", "tiny_musubi"]
+    [
+        *("torch._dynamo", "torch.distributed.optim", "pytest", "stepfuse"),
+        *("fairseq_optim", "accelerate", "tiny_models", "tiny_musubi"),
+    ]
 )
 
 

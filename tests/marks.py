@@ -26,14 +26,12 @@ def _each(table, quick=ALL, interpreted=QUICK_KERNELS):
     """Native kernels are compiled for each set of options, and Triton's are interpreted.
 
     So of the ``quick`` ones, `make test` has only the defaults on the first, and ``interpreted`` on
-    the second. CI adds every option on the first, in tests that are ``interpreted`` at all.
+    the second. In CI, `test_kernels.py` runs every option on the first.
     """
     runs, slow = [], [pytest.mark.thorough]
     for name, make in table.items():
         marks = {"torch": [] if name in quick else slow}
-        marks["native"] = marks["torch"] or (
-            [] if name in PLAIN else TELLING if interpreted else slow
-        )
+        marks["native"] = marks["torch"] if name in PLAIN else slow
         marks["triton"] = [pytest.mark.kernels] if name in interpreted else SLOW_KERNELS
         for backend, each in marks.items():
             run = partial(make, backend=backend)

@@ -1,23 +1,28 @@
-import itertools
-
 import pytest
 import torch
 
-from marks import SLOW_KERNELS, TELLING
+from marks import SLOW_KERNELS, thorough_unless
 from recorded import CASES, maker
 from traces import replay
 
-_QUICK, _TELLING = ("pp2-base", "nag-base"), ("kron-base",)
+_QUICK = ("pp2-base", "nag-base")
 WIDE = [name for name, case in CASES.items() if "wide" in case["tolerance"]]
 
 
+def on_native(name):
+    """Most of Kron's step is in torch anyway, and most of 1.9's options repeat those of 2.0."""
+    is_quick = name.endswith("-base") or not name.startswith(("kron-", "pp1-"))
+    return thorough_unless(is_quick, name, "native")
+
+
 def on_triton(name):
-    marks = [] if name in _QUICK else TELLING if name in _TELLING else [pytest.mark.thorough]
+    marks = [] if name in _QUICK else [pytest.mark.thorough]
     return pytest.param(name, "triton", marks=[pytest.mark.kernels, *marks])
 
 
 @pytest.mark.parametrize(
-    ("name", "backend"), [*itertools.product(CASES, ["torch", "native"]), *map(on_triton, CASES)]
+    ("name", "backend"),
+    [*((name, "torch") for name in CASES), *map(on_native, CASES), *map(on_triton, CASES)],
 )
 def test_matches_the_release(name, backend):
     case = CASES[name]

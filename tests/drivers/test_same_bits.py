@@ -15,6 +15,7 @@ from marks import (
     each_optimizer_at_length,
     each_variant,
     each_variant_at_most_length,
+    thorough_unless,
 )
 
 pytestmark = pytest.mark.usefixtures("two_threads")
@@ -48,7 +49,7 @@ def trained(make, shapes, dtype, how, order_seed=0, steps=4, **options):
     return snapshot(optimizer)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [thorough_unless(False, torch.float32), torch.bfloat16], ids=str)
 @each_variant_at_most_length
 def test_every_way_of_stepping_at_real_sizes(make, dtype):
     shapes = [shape for shape in LORA + AWKWARD for _ in range(2)]

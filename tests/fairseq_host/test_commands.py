@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from commands import MODEL, chosen, load
-from marks import telling, thorough_unless
+from marks import thorough_unless
 from shell import python, shell
 from stepfuse._tools.doctor import package_folder
 
@@ -24,7 +24,7 @@ def test_fairseq_train_with_and_without_user_dir(user_dir, data, tmp_path):
     assert load(tmp_path)["last_optimizer_state"]["state"][0]["step"] == 2
 
 
-@telling
+@pytest.mark.thorough
 def test_a_checkpoint_generates_without_our_optimizers(data, tmp_path):
     flags = f"{chosen('prodigy_schedulefree')} --max-update 2 --save-dir {tmp_path}"
     assert shell(f"fairseq-train {data} {MODEL} {flags}").returncode == 0

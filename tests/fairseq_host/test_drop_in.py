@@ -11,6 +11,7 @@ import published
 import published_settings
 import stepfuse
 from commands import assert_same_model, live, load, train
+from marks import thorough_unless
 
 SCHEDULE = "--lr-scheduler inverse_sqrt --warmup-updates 4"
 
@@ -27,9 +28,9 @@ def assert_follows(ours, theirs, start):
     ("name", "flags"),
     [
         ("nag", "--lr 0.05 --weight-decay 0.01 --clip-norm 1"),
-        ("adam", "--lr 0.003"),
+        thorough_unless(False, "adam", "--lr 0.003"),
         ("adam", "--lr 0.003 --adam-betas '(0.9, 0.98)' --adam-eps 1e-3 --weight-decay 0.1"),
-        ("adafactor", "--lr 0.003"),
+        thorough_unless(False, "adafactor", "--lr 0.003"),
         ("adafactor", "--lr 0.003 --beta1 0.9 --wd 0.1 --adafactor-eps '(1e-20, 1e-3)'"),
     ],
 )

@@ -29,7 +29,7 @@ def hydra(recipe, data, folder, overrides, updates=4, configs=None, fails=False)
 
 
 @pytest.mark.parametrize("recipe", [thorough_unless(x == "language_model", x) for x in SMALL])
-@pytest.mark.parametrize("name", RATES)
+@pytest.mark.parametrize("name", [thorough_unless(x in (*QUICK, "auto"), x) for x in RATES])
 def test_each_recipe_trains_with_each_optimizer(name, recipe, data, text, tmp_path):
     overrides = f"optimizer={name} optimizer.weight_decay=0.03"
     if name == "dadapt_adan":  # at the recipe's growth rate, d would spend this short run growing
@@ -64,7 +64,7 @@ def test_a_misspelt_key_is_refused(prefix, text, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["", "common.memory_efficient_bf16=true"], ids=["master", "lean"])
-@pytest.mark.parametrize("name", [thorough_unless(x in QUICK, x) for x in RATES])
+@pytest.mark.parametrize("name", [thorough_unless(x == "prodigy_schedulefree", x) for x in RATES])
 def test_bfloat16_resumes_exactly(name, mode, text, tmp_path):
     overrides = f"optimizer={name} common.bf16=true {mode}"
     if name not in ("auto", "prodigy_schedulefree"):
@@ -106,7 +106,9 @@ class TwoGroups(TransformerLanguageModel):
 """
 
 
-@pytest.mark.parametrize("precision", ["", "common.fp16=true common.fp16_init_scale=4"])
+@pytest.mark.parametrize(
+    "precision", [thorough_unless(False, ""), "common.fp16=true common.fp16_init_scale=4"]
+)
 def test_composite_saves_the_average_and_resumes(precision, text, tmp_path):
     (tmp_path / "plugin").mkdir()
     (tmp_path / "plugin" / "__init__.py").write_text(TWO_GROUPS)

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from cases import assert_same
-from commands import QUICK, RATES, assert_same_model, chosen, fairseq, live, load, logged, train
-from marks import telling, thorough_unless
+from commands import RATES, assert_same_model, chosen, fairseq, live, load, logged, train
+from marks import TELLING, thorough_unless
 
-each_name = pytest.mark.parametrize("name", [thorough_unless(x in QUICK, x) for x in RATES])
 PRODIGY = chosen("prodigy_schedulefree")
 # fairseq's --bf16 flags force TPU mode, so bfloat16 is tested through Hydra.
 MODES = {
@@ -16,12 +15,13 @@ MODES = {
     "memory-efficient-fp16": "--memory-efficient-fp16 --fp16-init-scale 4",
     "amp-update-freq": "--amp --update-freq 2",
 }
+_IN_HALF = [("prodigy_schedulefree", "memory-efficient-fp16"), ("stepfuse_adam", "fp16")]
 
 
 @pytest.mark.parametrize(
     ("name", "mode"),
     [
-        thorough_unless(mode == "float32" or (name in QUICK and "fp16" in mode), name, mode)
+        thorough_unless(mode == "float32" or (name, mode) in _IN_HALF, name, mode)
         for name in RATES
         for mode in MODES
     ],
@@ -61,7 +61,7 @@ def test_fp16_keeps_the_shapes(data, tmp_path):
     assert any(tuple(state.get("exp_avg_sq_row", torch.ones(1)).shape) == (48,) for state in states)
 
 
-@pytest.mark.parametrize("mode", ["float32", "fp16"])
+@pytest.mark.parametrize("mode", [thorough_unless(False, "float32"), "fp16"])
 def test_validation_and_checkpoints_use_the_average(mode, data, tmp_path):
     output = train(data, tmp_path, f"{PRODIGY} {MODES[mode]} --save-interval-updates 4", 12)
     saved = load(tmp_path)
@@ -82,7 +82,7 @@ def test_validation_and_checkpoints_use_the_average(mode, data, tmp_path):
     assert_same_model(tmp_path, tmp_path / "unbroken")
 
 
-@each_name
+@pytest.mark.parametrize("name", [thorough_unless(x == "prodigy_schedulefree", x) for x in RATES])
 def test_two_ranks_agree_resume_and_shard_to_the_same_bits(name, data, tmp_path):
     whole, sharded = tmp_path / "whole", tmp_path / "sharded"
     train(data, whole, f"{chosen(name)} --ddp-backend legacy_ddp", 8, ranks=2)
@@ -100,8 +100,13 @@ def test_two_ranks_agree_resume_and_shard_to_the_same_bits(name, data, tmp_path)
     assert sum(states[sharded]) == states[whole][0]
 
 
-@pytest.mark.parametrize("flags", ["", f"--zero-sharding os {MODES['fp16']}"], ids=["c10d", "fp16"])
-@telling
+@pytest.mark.parametrize(
+    "flags",
+    [
+        thorough_unless(False, "", id="c10d"),
+        pytest.param(f"--zero-sharding os {MODES['fp16']}", id="fp16", marks=TELLING),
+    ],
+)
 def test_two_ranks_resume_on_the_default_backend(flags, data, tmp_path):
     train(data, tmp_path / "whole", f"{PRODIGY} {flags}", 8, ranks=2)
     for updates in (4, 8):

@@ -71,7 +71,7 @@ def _as_one_process(engine, names):
         ("ddp", [*PLAIN], 2),
         ("fsdp", ["auto", "classic", "adamw"], 2),
         ("ddp", ["classic"], 3),
-        ("fsdp", ["nag"], 3),
+        thorough_unless(False, "fsdp", ["nag"], 3),
         thorough_unless(False, "ddp", [*PLAIN], 4),
         thorough_unless(False, "fsdp", DEFAULTS, 4),
     ],
@@ -233,6 +233,6 @@ def _memory(engine):
     assert saved > 0.8 * gradients, saved / gradients
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", thorough_unless(False, "fsdp")])
 def test_peak_memory_falls_by_most_of_the_gradients(engine):
     on_ranks(_memory, engine)

@@ -11,7 +11,7 @@ from torch import nn
 import cases
 import stepfuse
 from cases import PLAIN, assert_same
-from marks import TELLING, telling
+from marks import thorough_unless
 from ranks import (
     ALL,
     DEFAULTS,
@@ -30,6 +30,13 @@ from ranks import (
     weights,
 )
 from stepfuse import _devices
+
+# Between them these have an average, a shared d, factored and sliced state, and whole matrices.
+QUICK = ["prodigy", "auto", "classic-sliced"]
+OTHERS = [name for name in (*DEFAULTS, "prodigy-ortho-grams") if name not in QUICK]
+in_two_lots = pytest.mark.parametrize(
+    "names", [QUICK, thorough_unless(False, OTHERS)], ids=["quick", "others"]
+)
 
 
 def _follows_one_process(engine, names):
@@ -57,9 +64,10 @@ def _follows_one_process(engine, names):
     ("engine", "names", "count"),
     [
         *(pytest.param(engine, [*PLAIN], 2, id=engine) for engine in ("ddp", "zero")),
-        pytest.param("fsdp", DEFAULTS, 2, id="fsdp"),
-        pytest.param("fsdp", SHARDABLE, 3, id="fsdp-every-option-on-three", marks=TELLING),
-        pytest.param("zero", [*ALL], 2, id="zero-every-option", marks=pytest.mark.thorough),
+        pytest.param("fsdp", DEFAULTS, 3, id="fsdp"),
+        thorough_unless(False, "fsdp", DEFAULTS, 2, id="fsdp-on-two"),
+        thorough_unless(False, "fsdp", SHARDABLE, 3, id="fsdp-every-option"),
+        thorough_unless(False, "zero", [*ALL], 2, id="zero-every-option"),
     ],
 )
 def test_ranks_give_the_result_of_one_process(engine, names, count):
@@ -81,9 +89,9 @@ def test_hybrid_sharding():
     on_ranks(_replicated_and_sharded, count=4)
 
 
-def _counts_collectives():
+def _counts_collectives(names):
     for engine in ("zero", "fsdp"):
-        for name in DEFAULTS:  # Auto's matrices fit in one chunk here
+        for name in names:  # Auto's matrices fit in one chunk here
             counts = []
             for layers in (1, 12):
                 model, optimizer = build(engine, name, layers)
@@ -99,9 +107,9 @@ def _counts_collectives():
             )
 
 
-@telling
-def test_collectives_do_not_grow_with_the_tensors():
-    on_ranks(_counts_collectives)
+@in_two_lots
+def test_collectives_do_not_grow_with_the_tensors(names):
+    on_ranks(_counts_collectives, names)
 
 
 def _gathers_a_chunk_at_a_time():
@@ -152,14 +160,11 @@ def test_shards_skip_a_bad_gradient_together_and_round_without_bias():
     on_ranks(_guards_and_rounds)
 
 
-RESUMED = [*DEFAULTS, "prodigy-ortho-grams", "classic-sliced"]
-
-
-def _saves(engine, folder, mode):
+def _saves(names, engine, folder, mode):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
-    for name in RESUMED:
+    for name in names:
         model, optimizer = build(engine, name)
         train(model, optimizer, range(4))
         getattr(optimizer, mode)()
@@ -170,11 +175,11 @@ def _saves(engine, folder, mode):
         torch.save(weights(model), folder / f"{name}-{dist.get_rank()}.pt")
 
 
-def _resumes(engine, folder, bit_for_bit):
+def _resumes(names, engine, folder, bit_for_bit):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint import state_dict as api
 
-    for name in RESUMED:
+    for name in names:
         model, optimizer = build(engine, name, seed=3)
         # The model first, so that the optimizer does not see the weights start at zero.
         saved = {"model": api.get_model_state_dict(model)}
@@ -191,27 +196,28 @@ def _resumes(engine, folder, bit_for_bit):
             assert_same(weights(model), want)
 
 
-def _saves_and_resumes(engine, folder):
-    _saves(engine, folder, "train")
+def _saves_and_resumes(names, engine, folder):
+    _saves(names, engine, folder, "train")
     dist.barrier()
-    _resumes(engine, folder, True)
+    _resumes(names, engine, folder, True)
 
 
-@telling
-def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks(tmp_path):
-    on_ranks(_saves_and_resumes, "fsdp", tmp_path)
-    on_ranks(_resumes, "fsdp", tmp_path, False, count=3)
-    on_ranks(_resumes, "alone", tmp_path, False, count=1)
+@in_two_lots
+def test_a_sharded_checkpoint_resumes_on_any_number_of_ranks(names, tmp_path):
+    on_ranks(_saves_and_resumes, names, "fsdp", tmp_path)
+    on_ranks(_resumes, names, "fsdp", tmp_path, False, count=3)
+    on_ranks(_resumes, names, "alone", tmp_path, False, count=1)
 
 
-def _from_ddp_in_eval_mode(folder):
-    _saves("ddp", folder, "eval")
+def _from_ddp_in_eval_mode(names, folder):
+    _saves(names, "ddp", folder, "eval")
     dist.barrier()
-    _resumes("fsdp", folder, False)
+    _resumes(names, "fsdp", folder, False)
 
 
-def test_a_checkpoint_of_ddp_in_eval_mode_resumes_sharded(tmp_path):
-    on_ranks(_from_ddp_in_eval_mode, tmp_path)
+@in_two_lots
+def test_a_checkpoint_of_ddp_in_eval_mode_resumes_sharded(names, tmp_path):
+    on_ranks(_from_ddp_in_eval_mode, names, tmp_path)
 
 
 PACKED = [("prodigy", {}), ("adamw", {"state_bits": 8, "weight_bits": 24})]
@@ -261,7 +267,9 @@ def _packed_checkpoints(engine, folder, saves):
             assert_same(got, want)
 
 
-@pytest.mark.parametrize("engines", [("fsdp", "alone"), ("alone", "fsdp")], ids="-to-".join)
+@pytest.mark.parametrize(
+    "engines", [("fsdp", "alone"), thorough_unless(False, ("alone", "fsdp"))], ids="-to-".join
+)
 def test_packed_state_is_sharded_and_resumes_on_another_number_of_ranks(engines, tmp_path):
     for engine, count in zip(engines, (2, 3), strict=True):
         count = count if engine == "fsdp" else 1
@@ -285,10 +293,10 @@ def test_shards_move_to_other_bits():
     on_ranks(_changes_bits_on_shards, count=3)
 
 
-def _plain_state_dicts():
+def _plain_state_dicts(names):
     from torch.distributed.checkpoint import state_dict as api
 
-    for name in RESUMED:
+    for name in names:
         whole, reference = build("alone", name)
         train(whole, reference, range(3), alone=True)
         reference.eval()
@@ -314,12 +322,13 @@ def _plain_state_dicts():
         assert_close(weights(model), weights(whole), name)
 
 
-def test_whole_and_per_rank_state_loads_into_shards():
-    on_ranks(_plain_state_dicts)
+@in_two_lots
+def test_whole_and_per_rank_state_loads_into_shards(names):
+    on_ranks(_plain_state_dicts, names)
 
 
-def _zero_resumes():
-    for name in PLAIN:
+def _zero_resumes(names):
+    for name in names:
         model, optimizer = build("zero", name)
         train(model, optimizer, range(3))
         optimizer.optim.eval()
@@ -341,8 +350,11 @@ def _zero_resumes():
         assert_close(weights(whole), weights(model), name)
 
 
-def test_zero_saves_in_eval_mode_and_resumes_on_two_ranks_or_one():
-    on_ranks(_zero_resumes)
+@pytest.mark.parametrize(
+    "names", [["auto", "classic"], thorough_unless(False, [*PLAIN])], ids=["quick", "all"]
+)
+def test_zero_saves_in_eval_mode_and_resumes_on_two_ranks_or_one(names):
+    on_ranks(_zero_resumes, names)
 
 
 def _refusals():

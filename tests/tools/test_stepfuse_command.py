@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from marks import telling
 from shell import python, shell
 from stepfuse._tools import fairseq_hook, fairseq_setup
 
@@ -46,7 +45,7 @@ def test_the_demo_learns_in_both_halves(tmp_path):
 
 
 @pytest.mark.kernels
-@telling
+@pytest.mark.thorough
 def test_the_demo_runs_on_the_kernels_or_says_at_once_why_not():
     line = "stepfuse demo --optimizer stepfuse_adam --backend triton --updates 2 --lora-steps 2"
     assert "identical to unfused" in shell(line).stdout
