@@ -91,7 +91,7 @@ def _with_gentler_autos(entrants: dict[str, Contender]) -> dict[str, Contender]:
 
 
 BY_TASK = {
-    "image_lora": _entrants(2e-3) | _matrix_entrants(2e-3, 2e-3),
+    "image_lora": _entrants(2e-3) | _matrix_entrants(2e-3, 4e-3),
     "image_lora_overfit": _with_gentler_autos(_entrants(2.5e-4)),
     "image_fine_tune": _entrants(1e-4, fused_back_pass=True, max_grad_norm=_CLIP),
     "unet": _entrants(4e-3) | _matrix_entrants(4e-3, 4e-3),
