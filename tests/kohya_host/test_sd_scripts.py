@@ -320,8 +320,10 @@ def test_resume_from_the_published_optimizers_state(theirs, name, options, image
     ("theirs", "ours"),
     [("AdamW8bit", "AdamW --optimizer_args state_bits=8"), ("Lion8bit", "Lion8bit")],
 )
-def test_resume_from_bitsandbytes(theirs, ours, images, tmp_path):
-    flags = "--learning_rate 1e-3 --network_dim 128 --optimizer_type"
+def test_resume_from_bitsandbytes(theirs, ours, tmp_path):
+    # At 64 pixels the middle block normalises pairs of values, and Lion's run is then chaotic.
+    images = drawn(tmp_path / "images", 128)
+    flags = "--resolution 128 --learning_rate 1e-3 --network_dim 128 --optimizer_type"
     later = "--max_train_steps 6 --save_state"
     before, want, got = taken_over(images, tmp_path, flags, theirs, ours, later)
     # Lion's steps are signs, so one that turns is wholly wrong.
