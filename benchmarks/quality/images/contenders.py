@@ -92,9 +92,9 @@ def _with_gentler_autos(entrants: dict[str, Contender]) -> dict[str, Contender]:
 
 BY_TASK = {
     "image_lora": _entrants(2e-3) | _matrix_entrants(2e-3, 4e-3),
-    "image_lora_overfit": _with_gentler_autos(_entrants(2.5e-4)),
+    "image_lora_overfit": _with_gentler_autos(_entrants(2.5e-4, 1 / 27)),
     "image_fine_tune": _entrants(1e-4, fused_back_pass=True, max_grad_norm=_CLIP),
     "unet": _entrants(4e-3) | _matrix_entrants(4e-3, 4e-3),
     "dit": _entrants(8e-3, 1 / 27) | _matrix_entrants(8e-3, 16e-3),
-    "dit_long": _entrants(16e-3, 1 / 27),
+    "dit_long": _entrants(8e-3),
 }
