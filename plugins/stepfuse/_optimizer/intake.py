@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from torch import Tensor, nn
 
@@ -18,6 +18,7 @@ from .modes import Modes
 from .replicas import Replicas
 from .run import Run
 from .step import Gradients, Stepper, refuse_sparse
+from .streams import Streams
 
 
 class Intake:
@@ -30,12 +31,15 @@ class Intake:
         self._lock = threading.RLock()
         self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(run)
         self._interruptions = Interruptions(run.name, stepper)
+        self._streams = Streams()
+        self._backward: int | None = None  # the one that the last gradient came from
         self._replicas: Replicas | None = None
         self._ranks_allow_fusing = False
 
-    def hook(self, params: Iterable[Tensor]) -> None:
+    def hook(self, params: Sequence[Tensor]) -> None:
         if self._run.settings["fused_back_pass"]:
             self._hooks.attach(params)
+            self._streams.expect(params)
 
     def unhook(self) -> None:
         self._hooks.remove()
@@ -63,7 +67,7 @@ class Intake:
             overflowed = scale.found_overflow()
             if not in_pieces and overflowed:
                 return False
-            with self._interruptions:
+            with self._interruptions, self._streams.updating():
                 left = stepper.untaken()
                 if not in_pieces:
                     stepper.begin(True, None if scale.has_been_removed() else scale.now())
@@ -80,6 +84,7 @@ class Intake:
                         slot.param.grad = None
                     self._hooks.attach(slot.param for slot in left.slots)
                 scale.report(stepper.close())
+            self._streams.end_step()
             self._modes.end_step()
             self._interruptions.note_step()
             self.restart()
@@ -99,7 +104,8 @@ class Intake:
             if param.grad is not None:
                 self._modes.require_training()
             if taken := self._stepper.take(param):
-                with self._interruptions:
+                self._streams.note_gradient(param)
+                with self._interruptions, self._streams.updating():
                     self._update(taken)
 
     def recover(self, for_gradient: bool = False) -> None:
@@ -109,6 +115,7 @@ class Intake:
 
     def restart(self) -> None:
         """Forget the gradients of the open step."""
+        self._backward = None
         self._bucket.drain()
         self._hooks.due()
         if self._replicas is not None:
@@ -134,13 +141,16 @@ class Intake:
     @_torch.never_compiled
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            self._before_gradient()
+            if _torch.backward_id() != self._backward:
+                self._before_gradient()
+            self._streams.note_gradient(param)
             for each in self._hooks.due(param):
                 self._collect(each)
 
     def _before_gradient(self) -> None:
         self.recover(for_gradient=True)
         self._interruptions.watch_backward(self._collect_the_last)
+        self._backward = _torch.backward_id() if _torch.is_in_backward() else None
 
     def _collect_the_last(self) -> None:
         with self._lock:
@@ -164,10 +174,12 @@ class Intake:
             full = self._bucket.add(taken)
             if replicas is not None:
                 replicas.has_finished = False
-                if full:
-                    self._update_with_replicas(replicas, full, finished=False)
-            elif full:
-                self._update(full)
+            if full:
+                with self._streams.updating():
+                    if replicas is None:
+                        self._update(full)
+                    else:
+                        self._update_with_replicas(replicas, full, finished=False)
 
     @_torch.never_compiled
     def _end_backward(self) -> None:
@@ -175,7 +187,7 @@ class Intake:
         self._collect_the_last()
         with self._lock:
             if self._replicas and self._stepper.has_taken and not self._replicas.has_finished:
-                with self._interruptions:
+                with self._interruptions, self._streams.updating():
                     self._finish_with_replicas(self._replicas)
 
     def _finish_with_replicas(self, replicas: Replicas) -> None:
@@ -193,6 +205,7 @@ class Intake:
         replicas.meet(own, self._stepper.slots, finished, self._update)
 
     def _update(self, gradients: Gradients) -> None:
+        self._streams.keep(gradients.grads)
         self._begin()
         self._stepper.update(gradients)
 
