@@ -232,6 +232,10 @@ class Caller:
             variables.clear()
         return values
 
+    def values(self) -> list[Any]:
+        """Return the values of all its variables, for a search that does not go by name."""
+        return self.read(*self._frame.f_locals)
+
 
 def callers() -> Iterator[Caller]:
     """Wrappers and trainers tell an optimizer nothing of themselves, so it looks for them."""

@@ -29,8 +29,10 @@ def test_a_type_that_is_like_none_gets_the_list():
 
 
 def test_the_class_for_ones_own_loop_names_the_one_for_kohya():
-    with pytest.warns(UserWarning, match='stepfuse.Auto is for .*"kohya_hooks.AutoScheduleFree"'):
+    with pytest.raises(ValueError, match='stepfuse.Auto is for .*"kohya_hooks.AutoScheduleFree"'):
         train(settings("AutoScheduleFree", optimizer_type="stepfuse.Auto", max_train_steps=1))
+    with pytest.warns(UserWarning, match='stepfuse.Lion is for .*"kohya_hooks.Lion"'):
+        train(settings("Lion", optimizer_type="stepfuse.Lion", max_train_steps=1))
 
 
 def logged(folder, name, **changes):

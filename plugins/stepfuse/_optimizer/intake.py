@@ -26,6 +26,8 @@ class Intake:
         self._run, self._host, self._stepper, self._modes = run, host, stepper, modes
         #: While this is set, our hooks leave gradients where they are.
         self.accumulating = False
+        #: Likewise, from ``eval()`` until ``train()``, the next step or a load.
+        self.evaluating = False
         self.loss_scale = LossScale(run)
         # Autograd runs each device's hooks on a thread of its own.
         self._lock = threading.RLock()
@@ -114,7 +116,11 @@ class Intake:
         self._interruptions.tell()
 
     def restart(self) -> None:
-        """Forget the gradients of the open step."""
+        """Start afresh, after a step or a load."""
+        self.evaluating = False
+        self._forget_gradients()
+
+    def _forget_gradients(self) -> None:
         self._backward = None
         self._bucket.drain()
         self._hooks.due()
@@ -136,7 +142,7 @@ class Intake:
         with self._lock:
             if cause := self._interruptions.cause(for_gradient):
                 self._interruptions.give_up(cause)
-                self.restart()
+                self._forget_gradients()
 
     @_torch.never_compiled
     def _on_gradient(self, param: Tensor) -> None:
@@ -159,7 +165,8 @@ class Intake:
 
     def _collect(self, param: Tensor) -> None:
         replicas = self._replicas
-        if self.accumulating or (replicas and not replicas.syncs) or not self._host.admits(param):
+        is_waiting = self.accumulating or self.evaluating or (replicas and not replicas.syncs)
+        if is_waiting or not self._host.admits(param):
             return
         if not self._host.averages_gradients:
             self._check_ranks_allow_fusing()

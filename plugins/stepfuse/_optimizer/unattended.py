@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stepfuse._errors import OptionError
 from stepfuse._torch import callers, calling_object
 
 from .hosting import Host
@@ -92,16 +93,20 @@ class Unattended(Host):
                 )
 
     def _look_for_kohya(self) -> None:
-        """Its scripts build the optimizer in a function of this name, from ``args``."""
-        name = self.controls.optimizer.declaration.name
-        building = (x.peek("args") for x in callers() if x.function == "get_optimizer")
-        if any(getattr(args, "optimizer_type", None) == f"stepfuse.{name}" for args in building):
-            warnings.warn(
-                f"stepfuse.{name} is for a loop of your own. In Kohya it may save the wrong "
-                "weights, and if fused it ignores clipping and accumulation. Set optimizer_type to "
-                f'"kohya_hooks.{name.replace("Auto", "AutoScheduleFree")}".',
-                stacklevel=1,
-            )
+        """Its scripts build the optimizer that ``args.optimizer_type`` names."""
+        controls = self.controls
+        name = controls.optimizer.declaration.name
+        settings = (x.read("args")[0] for x in callers() if x.mentions("args"))
+        if not any(getattr(x, "optimizer_type", None) == f"stepfuse.{name}" for x in settings):
+            return
+        right = f'"kohya_hooks.{name.replace("Auto", "AutoScheduleFree")}"'
+        fault = f"stepfuse.{name} is for a loop of your own."
+        if controls.averages or controls.is_fused:
+            harm = "save the wrong weights" if controls.averages else "ignore accumulation"
+            raise OptionError(f"{fault} In Kohya it would {harm}. Set optimizer_type to {right}.")
+        warnings.warn(
+            f"{fault} It heeds no setting of Kohya's. Set optimizer_type to {right}.", stacklevel=1
+        )
 
     def _harms(self, habits: _Habits) -> list[str]:
         controls, harms = self.controls, []
