@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 _OLDEST_TRITON = (3, 2)
-_OLDEST_GPU = (8, 0)
+# Triton supports 8.0 and later, but these kernels have no matrix products, and compile for 7.x too.
+_OLDEST_GPU = (7, 0)
 # As torch's builds for Linux require them. Those for Windows name none.
 _RELEASE_FOR_TORCH: dict[tuple[int, ...], str] = {
     (2, 6): "3.2",
@@ -74,7 +75,7 @@ def obstacle(device: torch.device) -> str | None:
         return f"the kernels need a CUDA GPU, and the weights are on {device}"
     if torch.version.hip is None and torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         return (
-            f"Triton needs compute capability 8.0, which {torch.cuda.get_device_name(device)} lacks"
+            f"Triton needs compute capability 7.0, which {torch.cuda.get_device_name(device)} lacks"
         )
     return None
 
