@@ -1,5 +1,7 @@
 """``stepfuse demo --images``, with a tiny random model in place of the pretrained one."""
 
+import io
+import random
 import sys
 
 import pytest
@@ -37,6 +39,49 @@ def test_every_kind_of_image_is_read_and_a_broken_one_is_named(folder, capsys):
     assert colours == [[-1, -1, -1], [-1, -1, 1], [0, 0, 0], [1, -1, -1], [1, 1, 1], [1, 1, 1]]
     (line,) = capsys.readouterr().out.splitlines()
     assert "broken.png" in line
+
+
+def saved(kind, **options):
+    noise = Image.frombytes("RGB", (200, 200), random.Random(0).randbytes(120_000))
+    noise.save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
+
+
+def half_downloaded(content):
+    """The file has its full length, and zeros from its second chunk of pixels on."""
+    return content[: content.index(b"IDAT", 100) - 4].ljust(len(content), b"\0")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("zeros.png", lambda: half_downloaded(saved("PNG"))),
+        ("exif.png", lambda: saved("PNG", exif=b"Exif\0\0not a TIFF header")),
+        ("exif.webp", lambda: saved("WEBP", exif=b"II*\0")),
+        *((f"cut.{x}", lambda x=x: saved(x)[:9000]) for x in ("png", "jpeg", "webp", "gif")),
+        ("phone.heic", lambda: b"\0\0\0\x18ftypheic"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_is_left_out_by_name(name, content, tmp_path, capsys):
+    Image.new("RGB", (8, 8), "red").save(tmp_path / "good.png")
+    (tmp_path / name).write_bytes(content())
+    images = pictures.read(pictures.files_in(tmp_path), 4, 100)
+    assert images.mean((2, 3)).tolist() == [[1, -1, -1]]
+    assert f"Leaving out {tmp_path / name}," in capsys.readouterr().out
+
+
+def test_links_are_followed_once_and_a_dead_one_is_named(tmp_path, capsys):
+    for name in ("mine", "elsewhere"):
+        (tmp_path / name).mkdir()
+        Image.new("RGB", (8, 8)).save(tmp_path / name / f"{name}.png")
+    links = {"a": "elsewhere", "again": "elsewhere", "loop": "mine", "dead": "unplugged"}
+    for name, target in links.items():
+        (tmp_path / "mine" / name).symlink_to(tmp_path / target)
+    found = pictures.files_in(tmp_path / "mine")
+    assert found == [tmp_path / "mine/a/elsewhere.png", tmp_path / "mine/mine.png"]
+    (line,) = capsys.readouterr().out.splitlines()
+    assert f"Leaving out {tmp_path / 'mine/dead'}," in line
 
 
 @pytest.mark.parametrize(

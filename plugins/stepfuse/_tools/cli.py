@@ -88,6 +88,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 def main() -> None:
     args = _parser().parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows is not UTF-8
     try:
         if args.command == "setup":
             setup = fairseq_setup if args.what == "fairseq" else triton_setup
@@ -97,8 +99,6 @@ def main() -> None:
         elif args.command == "check":
             from kohya_hooks._check import check
 
-            if isinstance(sys.stdout, io.TextIOWrapper):
-                sys.stdout.reconfigure(errors="backslashreplace")  # a pipe on Windows is not UTF-8
             sys.exit(max(map(check, _expanded(args.configs))))
         elif args.command == "convert":
             from kohya_hooks._convert import convert

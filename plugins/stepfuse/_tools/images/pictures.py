@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 from collections.abc import Iterator, Mapping
 from importlib.metadata import distribution
@@ -17,6 +18,8 @@ from stepfuse._tools.errors import UserError
 
 TWEMOJI_CREDIT = "Twemoji, by Twitter and other contributors (CC-BY 4.0)"
 _CELL, _GAP, _CAPTION = 64, 4, 18  # pixels
+# Pillow may have no reader for these. They are tried all the same, so that they are named.
+_NEED_A_PLUGIN = {".avif", ".heic", ".heif", ".jxl"}
 
 
 def twemoji() -> list[Path]:
@@ -26,19 +29,37 @@ def twemoji() -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth, as Kohya keeps them. Captions, cached latents and hidden files are left out."""
+    """Return the images at any depth, as Kohya keeps them, without captions or hidden files."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Give --images a folder of images, or nothing.")
     kinds = {end for end, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in kinds and path.is_file()
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    found = []
+    for path in _visible_files(folder):
+        if not os.path.exists(path):  # Path.exists raises for a link into a closed folder
+            _leave_out(path, "it is a link to nothing")
+        elif path.suffix.lower() in kinds | _NEED_A_PLUGIN and path.is_file():
+            found.append(path)
     if not found:
         raise UserError(f"{folder} has no images. Put some PNG, JPEG or WebP files in it.")
-    return found
+    return sorted(found)
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """Follow links, and enter each folder once however many of them lead to it."""
+    entered = set()
+    for parent, folders, files in os.walk(
+        folder, onerror=lambda error: _leave_out(error.filename, error.strerror), followlinks=True
+    ):
+        if (real := Path(parent).resolve()) in entered:
+            folders.clear()
+            continue
+        entered.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (Path(parent, name) for name in files if not name.startswith("."))
+
+
+def _leave_out(path: Path, reason: object) -> None:
+    print(f"  Leaving out {path}, which cannot be read: {reason}", flush=True)
 
 
 def read(paths: list[Path], size: int, most: int) -> Tensor:
@@ -52,15 +73,18 @@ def read(paths: list[Path], size: int, most: int) -> Tensor:
 def _squares(paths: list[Path], size: int) -> Iterator[Image.Image]:
     for path in paths:
         try:
-            with Image.open(path) as opened:
-                image = ImageOps.exif_transpose(opened)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            print(f"  Leaving out {path}, which cannot be read: {error}", flush=True)
-            continue
-        if image.mode.startswith("I"):  # 16-bit grey, which conversion would clip to white
-            image = image.convert("I").point(lambda x: x / 257)
-        square = ImageOps.fit(image.convert("RGBA"), (size, size), Image.Resampling.LANCZOS)
-        yield Image.alpha_composite(Image.new("RGBA", square.size, "white"), square).convert("RGB")
+            yield _square(path, size)
+        except Exception as error:  # each of Pillow's decoders fails in its own way
+            _leave_out(path, error)
+
+
+def _square(path: Path, size: int) -> Image.Image:
+    with Image.open(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+    if image.mode.startswith("I"):  # 16-bit grey, which conversion would clip to white
+        image = image.convert("I").point(lambda x: x / 257)
+    square = ImageOps.fit(image.convert("RGBA"), (size, size), Image.Resampling.LANCZOS)
+    return Image.alpha_composite(Image.new("RGBA", square.size, "white"), square).convert("RGB")
 
 
 def draw(rows: Mapping[str, Tensor], path: Path) -> None:
