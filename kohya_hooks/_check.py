@@ -32,12 +32,11 @@ def check(path: Path) -> int:
 def _describe(trial: Trial, settings: Settings, findings: Findings) -> None:
     when = "" if chosen(settings).origin.takes is None else " once converted"
     if not trial.is_fused:
-        fusing = f"no: {trial.obstacle or 'to fuse, add fused_back_pass=True to optimizer_args'}."
+        fusing = f"no: {trial.why_unfused}."
     elif settings.number("gradient_accumulation_steps") > 1:
         fusing = "yes, but gradient_accumulation_steps keeps the gradients in memory."
     else:
         fusing = "yes."
     findings.add(f"fused on one GPU{when}", fusing)
-    kind = "LoRA" if settings.text("network_module") else "fine-tune"
-    size = f"{trial.bytes_of_state():.2g}"
-    findings.add(f"state{when}", f"about {size} bytes a parameter in this {kind}.")
+    size = f"{trial.bytes_of_state:.2g}"
+    findings.add(f"state{when}", f"about {size} bytes a parameter in this {settings.kind}.")

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import os
+import re
+import shlex
 import sys
 from pathlib import Path
 
 from ._configs import files
-from ._configs.conversion import Editor, to_equivalent
+from ._configs.conversion import to_equivalent
+from ._configs.editor import Editor
 from ._configs.findings import Findings, Verdict
 from ._configs.review import review
 from ._configs.to_auto import to_auto
+from ._configs.to_fused import offer_fusing, to_fused
 
 
-def convert(path: Path, output: Path | None = None, auto: bool = False) -> int:
+def convert(path: Path, output: Path | None = None, auto: bool = False, fuse: bool = False) -> int:
     """Write the new config, explain it on standard error, and return the exit status."""
     findings = Findings()
     try:
@@ -22,9 +27,14 @@ def convert(path: Path, output: Path | None = None, auto: bool = False) -> int:
     except ValueError as error:
         sys.stderr.write(f"{path}: error: {error}\n")
         return 1
+    editor = Editor(config, findings)
     with findings.catching():
-        (to_auto if auto else to_equivalent)(Editor(config, findings))
+        (to_auto if auto else to_equivalent)(editor)
+        if fuse:
+            to_fused(editor)
         review(config, findings)
+        if not fuse:
+            offer_fusing(editor, _command_with_fuse(path, output, auto))
     if findings.verdict is not Verdict.OK:
         errors = Findings([x for x in findings.found if x.verdict is not Verdict.OK])
         sys.stderr.writelines([*errors.lines(config.explain), f"{path}: not converted\n"])
@@ -37,3 +47,16 @@ def convert(path: Path, output: Path | None = None, auto: bool = False) -> int:
         sys.stdout.buffer.write(content)
     sys.stderr.writelines(findings.lines(config.explain))
     return 0
+
+
+def _command_with_fuse(path: Path, output: Path | None, auto: bool) -> str:
+    destination = f" --output {_quoted(output)}" if output else ""
+    return f"stepfuse convert {_quoted(path)}{' --to auto' * auto} --fuse{destination}"
+
+
+def _quoted(path: Path) -> str:
+    """Return the path as one word for this system's shell, which cannot be taken for a flag."""
+    word = f".{os.sep}{path}" if str(path).startswith("-") else str(path)
+    if os.name == "nt":  # cmd.exe knows no single quotes, and no path has a double one
+        return word if re.fullmatch(r"[\w.:\\/-]+", word) else f'"{word}"'
+    return shlex.quote(word)

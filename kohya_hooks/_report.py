@@ -40,7 +40,7 @@ def warn_of_settings(controls: Controls, trainer: Trainer) -> None:
 
 
 def warn_of_overridden(optimizer: Optimizer, asked: dict[str, Any], given: Iterable[str]) -> None:
-    """After a resume. ``given`` names the options in optimizer_args."""
+    """Warn of each option in ``given``, from optimizer_args, that a resumed state replaced."""
     loaded = optimizer.param_groups[0]
     for name in given:
         if name != "lr" and name in asked and loaded[name] != asked[name]:
@@ -51,6 +51,16 @@ def warn_of_overridden(optimizer: Optimizer, asked: dict[str, Any], given: Itera
             )
 
 
+def why_unfused(trainer: Trainer, obstacle: str | None) -> str:
+    """Return the advice that both the log and ``stepfuse check`` give a run that is not fused."""
+    if obstacle:
+        return obstacle
+    for setting, kind in (("network_module", "LoRA"), ("token_string", "textual inversion")):
+        if trainer.setting(setting):
+            return f"a {kind} gains little from fusing, so it does not need fused_back_pass=True"
+    return "add fused_back_pass=True to optimizer_args to fuse"
+
+
 def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> None:
     """Log the summary. It follows the first step, which is what makes the state."""
     optimizer = controls.optimizer
@@ -59,7 +69,7 @@ def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> Non
         if trainer.setting("gradient_accumulation_steps", 1) != 1:
             fused += " (but gradient_accumulation_steps keeps the gradients in memory)"
     else:
-        fused = f"not fused: {obstacle or 'add fused_back_pass=True to optimizer_args to fuse'}"
+        fused = f"not fused: {why_unfused(trainer, obstacle)}"
     norm = trainer.setting("max_grad_norm")
     clipping = "unknown" if trainer.args is None else f"max_grad_norm={norm}" if norm else "none"
     if norm and controls.is_fused:

@@ -7,12 +7,10 @@ from typing import Any, ClassVar
 
 from stepfuse._optimizer.host import OptionError
 
+from . import limits
 from .findings import Findings
-from .settings import RATES, Settings
+from .settings import KNOWN, RATES, Settings
 
-MAX_BYTES = 256 * 1024
-MAX_DEPTH = 20
-TOO_DEEP = f"It is nested more than {MAX_DEPTH} levels deep, which no training config is."
 BYTE_ORDER_MARK = "\ufeff"
 
 
@@ -21,6 +19,8 @@ class Config(ABC):
 
     #: The most that a rate can be set to.
     largest_rate: ClassVar[float] = float("inf")
+    #: Whether the user starts the trainer, with flags that we cannot see.
+    has_a_command_line: ClassVar[bool] = True
 
     def __init__(self, text: str) -> None:
         self.has_byte_order_mark = text.startswith(BYTE_ORDER_MARK)
@@ -36,7 +36,9 @@ class Config(ABC):
         try:
             self.settings = self._parse(text)
         except RecursionError:
-            raise OptionError(TOO_DEEP) from None
+            raise OptionError(limits.TOO_DEEP) from None
+        for key in self.settings.keys() & KNOWN:
+            limits.refuse_long(key, self.settings[key])
         self._text = text
 
     def _reload(self, edited: str) -> None:
@@ -67,11 +69,3 @@ class Config(ABC):
     def explain(self, message: str) -> str:
         """``message``, which names Kohya's settings, for someone who edits this format."""
         return message
-
-
-def refuse_deep_nesting(value: Any, depth: int = 0) -> None:
-    if depth > MAX_DEPTH:
-        raise OptionError(TOO_DEEP)
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            refuse_deep_nesting(item, depth + 1)

@@ -2,75 +2,25 @@
 
 from __future__ import annotations
 
-import json
+from contextlib import suppress
 from typing import Any
 
 from stepfuse._optimizer.host import OptionError
 
 from .. import _arguments
-from . import rates, spelling
-from .config import Config
-from .findings import Findings
+from . import commas, spelling
+from .editor import Editor
+from .one_rate import level_rates
 from .optimizer_types import TYPE_FLAGS, Choice, chosen
 from .schedulers import NAMED
 from .settings import FLAGS, NUMBERS, Settings, spelt_number
-
-_REASONS = {
-    "behaviour": "it keeps the maths of the release that the config was written for",
-    "momentum": "Kohya gives SGDNesterov that momentum",
-    "decouple": "it is D-Adapt Adam's default",
-    "state_bits": "the old type kept 8-bit state",
-    "fused_back_pass": "it fuses the step into backward with no launcher",
-}
-
-
-class Editor:
-    """Changes a config, and says each change with its reason."""
-
-    def __init__(self, config: Config, findings: Findings) -> None:
-        self.config, self.findings = config, findings
-
-    @property
-    def settings(self) -> Settings:
-        return self.config.settings
-
-    def set(self, key: str, value: Any, reason: str) -> None:
-        if repr(old := self.settings.get(key)) != repr(value):
-            self.config.set(key, value)
-            was = "" if old is None else f" (was {json.dumps(old, default=str)})"
-            self.findings.add("changed", f"{key} = {json.dumps(value)}{was}: {reason}.")
-
-    def unset(self, key: str, reason: str) -> None:
-        if self.settings.get(key):
-            self.config.unset(key)
-            self.findings.add("changed", f"{key} is off: {reason}.")
-
-    def set_arguments(self, options: dict[str, Any], reason_to_drop: str) -> None:
-        """Items that already say the right thing keep their spelling."""
-        typed = self.settings.get("optimizer_args")
-        old = _arguments.as_meant(_arguments.parse(typed)[0])
-        spelt = _arguments.clean_items(typed if isinstance(typed, list) else [])
-        items = []
-        for key, value in options.items():
-            is_kept = key in old and repr(old[key]) == repr(value)
-            items.append(spelt[key] if is_kept and key in spelt else _arguments.written(key, value))
-            if not is_kept or key not in spelt:
-                reason = "Kohya reads it in this form" if is_kept else _REASONS[key]
-                self.findings.add("changed", f"optimizer_args has {items[-1]}: {reason}.")
-        if dropped := [key for key in old if key not in options]:
-            self.findings.add(
-                "changed", f"optimizer_args loses {', '.join(dropped)}: {reason_to_drop}."
-            )
-        if items != (typed or []) or self.config.misreads_arguments:
-            if [*options] == [*old] and all(key in spelt for key in old):
-                self.findings.add("changed", "optimizer_args is written as Kohya reads it.")
-            self.config.set("optimizer_args", items)
 
 
 def to_equivalent(editor: Editor) -> None:
     mend_spelling(editor)
     choice = chosen(editor.settings)
     origin, options = choice.origin, arguments_of(editor.settings)
+    _name_commas(editor, "optimizer_args", reached_the_run=origin.takes is not None)
     set_type(editor, origin.path, f"it takes the place of {choice.name}")
     editor.set_arguments(
         origin.translated(options) | take_over_fusing(editor), "stepfuse has no use for that"
@@ -88,13 +38,44 @@ def arguments_of(settings: Settings) -> dict[str, Any]:
 
 
 def set_type(editor: Editor, path: str, reason: str) -> None:
+    if editor.config.has_a_command_line:
+        _warn_of_flags(editor)
     editor.set("optimizer_type", path, reason)
     for flag in TYPE_FLAGS:
         editor.unset(flag, "optimizer_type names the optimizer now")
 
 
+def _warn_of_flags(editor: Editor) -> None:
+    """Name the flags that a shell script is likely to add, and that would undo the conversion."""
+    settings = editor.settings
+    if not any(map(settings.get, ("optimizer_type", *TYPE_FLAGS))):
+        editor.findings.note(
+            "The file named no optimizer. If your command line has --optimizer_type or "
+            "--optimizer_args, they override it: move them into the file, and convert again."
+        )
+    with suppress(OptionError):  # --to auto starts from any type
+        origin = chosen(settings).origin
+        if origin.ours == "Adafactor" and origin.takes and settings.is_fine_tune:
+            editor.findings.note(
+                "If your command line has --fused_backward_pass, remove it: Kohya stops at that "
+                "flag with any optimizer but its own. fused_back_pass=True takes its place."
+            )
+
+
+def _name_commas(editor: Editor, setting: str, reached_the_run: bool) -> None:
+    """Say what the run gains or loses with each trailing comma. Our optimizers see past them."""
+    for comma in commas.found_in(editor.settings, setting):
+        if comma.turns_on and reached_the_run:
+            editor.findings.warn(
+                f"{comma.misreading} The comma is gone, so the run changes. To keep the old run, "
+                f"write {comma.key}=True."
+            )
+        else:
+            editor.findings.note(f"The comma after {comma.key} is gone, and its value is the same.")
+
+
 def take_over_fusing(editor: Editor) -> dict[str, Any]:
-    """Returns the arguments that stand for Kohya's fused_backward_pass."""
+    """Return the arguments that stand for Kohya's fused_backward_pass."""
     if not editor.settings.get("fused_backward_pass"):
         return {}
     editor.unset("fused_backward_pass", "fused_back_pass=True stands for it, and needs no launcher")
@@ -107,14 +88,9 @@ def take_over_fusing(editor: Editor) -> dict[str, Any]:
 
 
 def mend_spelling(editor: Editor) -> None:
-    """Values that can mean only one thing, but that Kohya would not take so."""
+    """Mend values that can mean only one thing, but that Kohya would not take so."""
     settings = editor.settings
-    for key, meant in spelling.misspelt(settings).items():
-        if meant == "optimizer_type":
-            raise OptionError(
-                f"Kohya ignores the key {key!r}, and would use AdamW. Rename it optimizer_type, or "
-                "remove it."
-            )
+    spelling.refuse_misspelt_type(settings)
     if editor.config.has_byte_order_mark:
         editor.config.has_byte_order_mark = False
         editor.findings.add("changed", "The byte order mark is gone: Kohya misreads it.")
@@ -138,14 +114,11 @@ def _is_uniform(values: list[Any]) -> bool:
 
 
 def _mend_rates(editor: Editor, choice: Choice) -> None:
-    settings, origin = editor.settings, choice.origin
+    origin = choice.origin
     if "d0" in origin.equivalent.declaration.options and not editor.config.states_a_rate():
         editor.set("learning_rate", 1.0, f"no rate was set, and {origin.ours} wants 1")
-    if origin.takes_first_rate and (applied := rates.applied(settings)):
-        first = applied[0].value
-        for key in dict.fromkeys(rate.key for rate in applied if rate.value != first):
-            reason = "dadaptation trained every part at the first one's rate, and stepfuse does not"
-            editor.set(key, rates.mapped(settings, key, lambda rate: rate and first), reason)
+    if origin.takes_first_rate:
+        level_rates(editor)
 
 
 def _mend_scheduler(editor: Editor, choice: Choice) -> None:
@@ -168,6 +141,7 @@ def _mend_scheduler(editor: Editor, choice: Choice) -> None:
     options, repairs = _arguments.parse(settings.get("lr_scheduler_args"), "lr_scheduler_args")
     typed = settings.get("lr_scheduler_args")
     if repairs or len(_arguments.clean_items(typed or [])) < len(options):
+        _name_commas(editor, "lr_scheduler_args", reached_the_run=True)
         items = [_arguments.written(*item) for item in _arguments.as_meant(options).items()]
         editor.set("lr_scheduler_args", items, "Kohya reads it in this form")
     is_constant = settings.text("lr_scheduler") == "constant"

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from stepfuse._optimizer.host import OptionError
 
-from .config import BYTE_ORDER_MARK, MAX_BYTES, Config
+from .config import BYTE_ORDER_MARK, Config
 from .gui import GuiConfig
+from .limits import MAX_BYTES
 from .toml_file import TomlConfig
 
 
@@ -25,7 +26,9 @@ def read(path: Path) -> Config:
         text = content.decode("utf-8")
     except UnicodeDecodeError as error:
         raise OptionError(f"Kohya reads only UTF-8, so save it as that: {error}.") from None
-    is_json = text.removeprefix(BYTE_ORDER_MARK).lstrip().startswith("{")
+    if not (start := text.removeprefix(BYTE_ORDER_MARK).lstrip()):
+        raise OptionError("It is empty. Give the file that --config_file takes, or the GUI's.")
+    is_json = start.startswith("{")
     return (GuiConfig if is_json or path.suffix.lower() == ".json" else TomlConfig)(text)
 
 

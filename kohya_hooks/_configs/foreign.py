@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .. import _arguments
-from . import rates
+from . import commas, rates
 from .findings import Findings
 from .optimizer_types import Choice
 from .settings import Settings
@@ -21,13 +21,12 @@ def review(choice: Choice, settings: Settings, findings: Findings) -> None:
     options, repairs = _arguments.parse(settings.get("optimizer_args"))
     if not repairs:
         options = _arguments.as_kohya_reads(settings.arguments("optimizer_args"))
-    for key, value in options.items():
+    for key in options:
         if key != key.strip():
             findings.error(f"{name} takes the space in {key!r} for part of the name. Remove it.")
         elif key not in origin.takes.split():
             findings.error(f"{name} takes no {key!r}. Remove it from optimizer_args.")
-        elif isinstance(value, tuple) and len(value) == 1 and not isinstance(value[0], bool):
-            findings.error(f"The comma after {key} makes a tuple of its value. Remove the comma.")
+    commas.review(settings, "optimizer_args", findings)
     is_relative = options.get("relative_step", True) or options.get("warmup_init")
     if origin.ours == "Adafactor" and is_relative:
         _review_relative_steps(name, settings, findings)
@@ -39,13 +38,17 @@ def review(choice: Choice, settings: Settings, findings: Findings) -> None:
         settings.number(key)
     if origin.ours in ("Prodigy", "DAdaptAdan", "Lion") and not settings.number("learning_rate"):
         findings.error(f"{name} refuses a learning_rate of 0, even if no part uses it. Raise it.")
-    differ = len({rate.value for rate in applied}) > 1 or rates.has_lora_plus(settings)
-    if origin.needs_one_rate and differ:
-        keys = ", ".join(dict.fromkeys(rate.key for rate in applied))
+    every = rates.with_multiples(applied, settings)
+    if len({rate.value for rate in every}) < 2:
+        return
+    keys = ", ".join(dict.fromkeys(rate.key for rate in every))
+    if origin.needs_one_rate:
         findings.error(
-            f"{name} stops at rates that differ, as under LoRA+. Give one value to {keys}, or "
-            f'switch to "{origin.path}", which takes several.'
+            f"{name} stops at rates that differ. Make {keys} give one rate, or switch to "
+            f'"{origin.path}", which takes several.'
         )
+    elif origin.takes_first_rate:
+        findings.warn(f"{name} trains every part at the first one's rate, whatever is in {keys}.")
 
 
 def _review_relative_steps(name: str, settings: Settings, findings: Findings) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 from stepfuse._optimizer.host import OptionError
 
+from . import layout, limits, multipliers
 from .command_line import CommandLine
-from .config import Config, refuse_deep_nesting
+from .config import Config
 from .findings import Findings
 from .settings import FLAGS, KNOWN, LISTS, NUMBERS, RATES, Settings, as_number
 
@@ -33,6 +34,10 @@ _FIELDS = {
     "max_grad_norm": '"Max grad norm"',
     "max_train_steps": '"Max train steps"',
     "mixed_precision": '"Mixed precision"',
+    "blocks_to_swap": '"Blocks to swap"',
+    "loraplus_lr_ratio": '"LoRA+ learning rate ratio"',
+    "loraplus_unet_lr_ratio": '"LoRA+ Unet learning rate ratio"',
+    "loraplus_text_encoder_lr_ratio": '"LoRA+ Text Encoder learning rate ratio"',
     "fused_backward_pass": '"Fused backward pass"',
     "fused_optimizer_groups": '"Fused optimizer groups"',
     "blockwise_fused_optimizers": '"Blockwise Fused Optimizer"',
@@ -45,6 +50,12 @@ _PLAIN = (
 )
 _COUNTS = ("gradient_accumulation_steps", "max_train_steps", "max_train_epochs", "network_dim")
 _FUSED_BOXES = ("fused_backward_pass", "flux_fused_backward_pass", "sd3_fused_backward_pass")
+_WITH_BLOCK_WEIGHTS = ("Standard", "Kohya LoCon", "LoRA-FA")
+# The tabs whose "Optimizer" menu takes no typed name, each with keys that give it away.
+_CLOSED_TABS = {
+    "LECO": ("prompts_file", "max_denoising_steps", "leco_denoise_guidance_scale"),
+    "Anima LLLite": ("cond_emb_dim", "lllite_mlp_dim", "lllite_target_layers", "lllite_cond_dim"),
+}
 _MAY_BE_ZERO = (*RATES, "max_grad_norm", "lr_warmup_steps")
 
 
@@ -59,6 +70,7 @@ class Tab(Enum):
 
 class GuiConfig(Config):
     largest_rate = 1.0
+    has_a_command_line = False
 
     def _parse(self, text: str) -> Settings:
         try:
@@ -66,11 +78,13 @@ class GuiConfig(Config):
         except ValueError as error:
             hint = " Write a Windows path with forward slashes." * ("escape" in str(error))
             raise OptionError(f"It is not valid JSON: {error}.{hint}") from None
-        refuse_deep_nesting(fields)
+        limits.refuse_large(fields)
         if not isinstance(fields, dict) or not (
             "optimizer" in fields or ("learning_rate" in fields and "optimizer_type" not in fields)
         ):
             raise OptionError('It is not a config of the GUI\'s, which has an "optimizer".')
+        _refuse_other_layouts(fields)
+        limits.refuse_long("additional_parameters", fields.get("additional_parameters"))
         self._tab = next((x for x in Tab if fields.keys() & set(x.value)), Tab.DREAMBOOTH)
         self._extra = CommandLine(self._string("additional_parameters"))
         zeros_stay = self._tab in (Tab.DREAMBOOTH, Tab.FINETUNE)
@@ -89,6 +103,8 @@ class GuiConfig(Config):
             self._extra.replace(key, value)
         elif key == "optimizer_type":
             fields["optimizer"] = value
+        elif key == "network_args":
+            self._set_multipliers(dict(item.split("=", 1) for item in value))
         elif key == "text_encoder_lr":
             fields[key] = value[0]
             if self._number("t5xxl_lr"):
@@ -149,6 +165,14 @@ class GuiConfig(Config):
                 places.append(f"type --{key}=VALUE in {_EXTRA}")
         return f"{message} In the GUI, {'; '.join(places)}." if places else message
 
+    def _set_multipliers(self, options: dict[str, str]) -> None:
+        """The tab has a field for each item of network_args."""
+        for key in multipliers.network_options(self.settings):
+            if key not in options:
+                self._fields[key] = 0 if key in multipliers.LORA_PLUS else ""
+            elif key in multipliers.BLOCK_WEIGHTS:
+                self._fields[key] = options[key]
+
     def _passed(self) -> dict[str, Any]:
         """What the tab writes, before it drops the empty values."""
         fields, tab = self._fields, self._tab
@@ -161,23 +185,17 @@ class GuiConfig(Config):
             passed["max_grad_norm"] = self._number("max_grad_norm")
         if tab is Tab.LORA:
             return passed | self._of_a_lora()
-        return passed if tab is Tab.INVERSION else passed | self._of_a_whole_model()
+        if tab is Tab.INVERSION:
+            return passed | {"token_string": self._string("token_string")}
+        return passed | self._of_a_whole_model()
 
     def _of_a_lora(self) -> dict[str, Any]:
         fields = self._fields
         unet, encoder = self._number("unet_lr"), self._number("text_encoder_lr")
-        ratios = (f"loraplus_{part}lr_ratio" for part in ("", "unet_", "text_encoder_"))
         return {
             **{key: self._value(key) for key in ("network_dim", "scale_weight_norms", "fp8_base")},
             "network_module": "networks.lora",  # which one makes no difference here
-            "network_args": [
-                f"{key}={self._number(key)}"
-                for key in (
-                    *ratios,
-                    *(("ggpo_sigma", "ggpo_beta") * self._is_on("train_lora_ggpo")),
-                )
-                if self._number(key)
-            ],
+            "network_args": self._network_args(),
             "unet_lr": unet,
             "text_encoder_lr": encoder and [encoder, self._number("t5xxl_lr") or encoder],
             "network_train_unet_only": bool(unet and encoder == 0)
@@ -186,6 +204,16 @@ class GuiConfig(Config):
             "fused_backward_pass": fields.get("sd3_checkbox") and fields.get(_FUSED_BOXES[2]),
         }
 
+    def _network_args(self) -> list[str]:
+        """Return the items that bear on the optimizer."""
+        ggpo = ("ggpo_sigma", "ggpo_beta") * self._is_on("train_lora_ggpo")
+        given = {key: self._number(key) for key in (*multipliers.LORA_PLUS, *ggpo)}
+        kind = self._string("LoRA_type") or "Standard"
+        if kind in _WITH_BLOCK_WEIGHTS and not self._is_on("sd3_checkbox"):
+            keys = (*multipliers.BLOCK_WEIGHTS, multipliers.THRESHOLD)
+            given |= {key: self._fields.get(key) for key in keys}
+        return " ".join(f"{key}={x}" for key, x in given.items() if x).replace('"', "").split()
+
     def _of_a_whole_model(self) -> dict[str, Any]:
         is_flux, is_sd3 = self._is_on("flux1_checkbox"), self._is_on("sd3_checkbox")
         is_sdxl = self._is_on("sdxl") or self._is_on("sdxl_checkbox")
@@ -193,13 +221,16 @@ class GuiConfig(Config):
         rates = {} if is_flux or is_sd3 else {key: self._number(key) for key in names}
         if self._tab is Tab.FINETUNE:
             trains_encoder = self._is_on("train_text_encoder")
+            swaps = is_flux or self._is_on("anima_checkbox") or self._is_on("lumina_checkbox")
         else:
+            swaps = is_flux or is_sd3
             trains_encoder = any(rates.values()) if is_sdxl else bool(rates)
         return {
             **rates,
             **{key: self._value(key) for key in ("fused_optimizer_groups", "block_lr")},
             "stop_text_encoder_training": self._number("stop_text_encoder_training"),
             "train_text_encoder": trains_encoder,
+            "blocks_to_swap": self._value("blocks_to_swap") if swaps else None,
             "fused_backward_pass": self._is_on(_FUSED_BOXES[2 if is_sd3 else is_flux]),
             "blockwise_fused_optimizers": is_flux and self._is_on("blockwise_fused_optimizers"),
         }
@@ -240,3 +271,19 @@ class GuiConfig(Config):
             self._fields, indent=indent[1] if indent else None, ensure_ascii=self.text.isascii()
         )
         self._reload(dumped + self.text[len(self.text.rstrip()) :])
+
+
+def _refuse_other_layouts(fields: dict[str, Any]) -> None:
+    for tab, keys in _CLOSED_TABS.items():
+        if fields.keys() & keys:
+            raise OptionError(
+                f'It is from the GUI\'s {tab} tab, whose "Optimizer" menu takes no name of '
+                'stepfuse\'s. Press "Print training command" there, convert the TOML file that '
+                "the command names, and run the command with the result."
+            )
+    for path in layout.unread(fields, 1, ("optimizer", *KNOWN)):
+        if path[-1] not in fields:
+            raise OptionError(
+                f"The GUI reads no nested setting, so it misses {'.'.join(path)}. If the file is "
+                "another tool's, give the TOML file that it writes for Kohya."
+            )

@@ -8,7 +8,7 @@ from typing import Any
 from stepfuse._optimizer.host import OptionError
 
 from .. import _arguments
-from . import foreign, rates, schedulers, spelling
+from . import commas, foreign, memory, rate_sizes, rates, schedulers, spelling
 from .config import Config
 from .findings import Findings, Verdict
 from .optimizer_types import Choice, chosen
@@ -19,7 +19,7 @@ _PRECISIONS = ("no", "fp16", "bf16")
 
 
 def review(config: Config, findings: Findings) -> Trial | None:
-    """Returns the optimizer that was tried, if one could be built."""
+    """Report what is wrong or doubtful, and return the optimizer that was tried, if any."""
     settings, trial, applied = config.settings, None, []
     if config.has_byte_order_mark:
         findings.error(
@@ -38,11 +38,14 @@ def review(config: Config, findings: Findings) -> Trial | None:
         trial = _try_optimizer(choice, settings, findings)
         if choice.origin.takes_first_rate:
             applied = [replace(applied[0], is_encoders=False)] if applied else []
-        rates.review_sizes(applied, trial.optimizer, settings, findings)
+        rate_sizes.review(applied, trial.optimizer, settings, findings)
         if choice.origin.takes and trial.optimizer.param_groups[0].get("relative_step"):
             schedulers.read_options(settings, findings)  # Kohya makes a scheduler of its own
         else:
             schedulers.review(trial.settings, trial.optimizer, findings)
+    if trial and findings.verdict in (Verdict.OK, Verdict.NEEDS_LAUNCHER):
+        with findings.catching():
+            memory.review_swapping(settings, trial, findings)
     spelling.review(settings, trial.optimizer.declaration.options if trial else (), findings)
     return trial
 
@@ -55,6 +58,8 @@ def _try_optimizer(choice: Choice, settings: Settings, findings: Findings) -> Tr
     if origin.takes is not None:
         with findings.catching():
             foreign.review(choice, settings, findings)
+        commas_found = commas.found_in(settings, "optimizer_args")
+        options |= {comma.key: True for comma in commas_found if comma.turns_on}
     elif choice.name.endswith("8bit"):
         findings.warn(
             f'Kohya imports bitsandbytes for a type that ends in 8bit. "{origin.path}" with '
@@ -71,6 +76,9 @@ def _read_arguments(settings: Settings, findings: Findings) -> dict[str, Any]:
     options, repairs = _arguments.parse(settings.get("optimizer_args"))
     for typed, mended in repairs:
         findings.error(f"Kohya cannot read {typed} in optimizer_args. Write it as {mended}.")
+    for key, value in options.items():
+        if isinstance(value, str) and value.lower() == "false":
+            raise OptionError(f"{key} is in quotes, and any text is true. Write {key}=False.")
     if "lr" in options:
         raise OptionError("Kohya passes lr itself. Set learning_rate, not lr in optimizer_args.")
     if taken := options.keys() & {"params", "self"}:
@@ -79,7 +87,7 @@ def _read_arguments(settings: Settings, findings: Findings) -> dict[str, Any]:
 
 
 def _review_kohyas_fusing(choice: Choice, settings: Settings, findings: Findings) -> bool:
-    """Returns whether fused_backward_pass asks for fusing."""
+    """Return whether fused_backward_pass asks for fusing."""
     is_lora = bool(settings.text("network_module"))
     is_averaged = choice.origin.ours.endswith("ScheduleFree")
     if settings.get("blockwise_fused_optimizers") and is_averaged and not is_lora:

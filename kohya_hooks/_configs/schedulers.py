@@ -14,7 +14,9 @@ import torch
 from stepfuse._optimizer.host import ADAM_SIZED, OptionError, nearest
 
 from .. import _arguments
+from . import commas
 from .findings import Findings, Unclear
+from .rate_sizes import RUINOUS, steps_by_its_rate
 from .settings import Settings
 
 # Each with what it accepts in lr_scheduler_args.
@@ -38,12 +40,12 @@ _TRIAL_STEPS = 200
 
 def review(settings: Settings, optimizer: Any, findings: Findings) -> None:
     """``settings`` are as the optimizer's constructor left them."""
-    steps = settings.number("max_train_steps")
     if settings.text("optimizer_type").lower().endswith("schedulefree"):
         return  # Kohya makes no scheduler
-    steps = None if settings.get("max_train_epochs") else steps
+    steps = None if settings.get("max_train_epochs") else settings.number("max_train_steps")
     warm_up = settings.number("lr_warmup_steps")
     options = read_options(settings, findings)
+    commas.review(settings, "lr_scheduler_args", findings)
     name, custom = settings.text("lr_scheduler"), settings.text("lr_scheduler_type")
     if custom:
         if warm_up and not settings.is_musubi:
@@ -190,4 +192,9 @@ def _review_class(
         findings.error(
             f"{name} holds the rate below {peak:g}, which multiplies the step size that is found. "
             "Give it max_lr=1 in lr_scheduler_args."
+        )
+    elif "max_lr" in options and peak >= RUINOUS and steps_by_its_rate(optimizer):
+        findings.error(
+            f"{name} takes the rate up to {peak:g}, which ruins the weights. Lower max_lr in "
+            "lr_scheduler_args, to about 1e-4."
         )

@@ -15,6 +15,8 @@ PART_RATES = (
     *("control_net_lr", "self_attn_lr", "cross_attn_lr", "mlp_lr", "mod_lr", "llm_adapter_lr"),
 )
 RATES = ("learning_rate", *NETWORK_RATES, *ENCODER_RATES, *PART_RATES)
+#: The first of these replaced the other two, which FLUX's scripts still take in its absence.
+SWAPPING = ("blocks_to_swap", "double_blocks_to_swap", "single_blocks_to_swap")
 
 # Each with Kohya's default.
 NUMBERS: dict[str, float | None] = {
@@ -34,6 +36,7 @@ NUMBERS: dict[str, float | None] = {
     "stop_text_encoder_training": None,
     "scale_weight_norms": None,
     "network_dim": None,
+    **dict.fromkeys(SWAPPING),
 }
 TEXTS = {
     "optimizer_type": "",
@@ -43,6 +46,7 @@ TEXTS = {
     "network_module": "",
     "block_lr": "",
     "resume": "",
+    "token_string": "",
 }
 FLAGS = (
     *("use_8bit_adam", "use_lion_optimizer", "fused_backward_pass", "blockwise_fused_optimizers"),
@@ -51,7 +55,12 @@ FLAGS = (
 )
 LISTS = ("optimizer_args", "lr_scheduler_args", "network_args")
 KNOWN = (*NUMBERS, *TEXTS, *FLAGS, *LISTS)
+#: Kohya's ways to step inside backward with any optimizer, by making several of it.
+OWN_HOOKS = ("fused_optimizer_groups", "blockwise_fused_optimizers")
 
+_NETWORK_KEYS = (*NETWORK_RATES, "network_train_unet_only", "network_train_text_encoder_only")
+_NETWORK_SHAPE = ("network_dim", "network_alpha", "network_args")
+_FINE_TUNE_KEYS = (*ENCODER_RATES, *OWN_HOOKS, "train_text_encoder", "block_lr")
 _OFF_IF_FALSE = ("resume", "block_lr", "lr_scheduler_type")
 _MUSUBI_NETWORKS = re.compile(
     r"musubi_tuner\.|networks\.lora_(wan|framepack|qwen|zimage|flux_2|hv|kandinsky|hidream|krea|ideo)"
@@ -91,6 +100,28 @@ class Settings(dict[str, Any]):
         if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
             raise OptionError(f'{key}={value!r} must be a list of "key=value" strings.')
         return value
+
+    @property
+    def is_network(self) -> bool:
+        """Whether a LoRA is trained. network_module may be on the command line, so others tell."""
+        hints = self.keys() & _NETWORK_KEYS or any(map(self.get, _NETWORK_SHAPE))
+        return bool(self.text("network_module") or (hints and not self.keys() & _FINE_TUNE_KEYS))
+
+    @property
+    def kind(self) -> str:
+        if self.is_network:
+            return "LoRA"
+        return "textual inversion" if self.get("token_string") else "fine-tune"
+
+    @property
+    def is_fine_tune(self) -> bool:
+        return self.kind == "fine-tune"
+
+    @property
+    def swaps_trained_blocks(self) -> bool:
+        """Whether weights that are trained leave the GPU. A LoRA's own never do."""
+        keys = SWAPPING[:1] if SWAPPING[0] in self else SWAPPING[1:]
+        return self.is_fine_tune and any(self.get(key) and self.number(key) > 0 for key in keys)
 
     @property
     def is_musubi(self) -> bool:

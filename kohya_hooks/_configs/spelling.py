@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from stepfuse._optimizer.host import nearest
 
-from .findings import Findings
+from .findings import Findings, Unclear
 from .settings import FLAGS, KNOWN, Settings
 
 _SYNONYMS = {
-    "optimizer": "optimizer_type",
+    **dict.fromkeys(("optimizer", "optimiser", "optimizer_name", "optim"), "optimizer_type"),
     "lr": "learning_rate",
     "te_lr": "text_encoder_lr",
     "scheduler": "lr_scheduler",
@@ -22,7 +22,7 @@ _SHARED = ("seed", "max_grad_norm", "lr")
 
 
 def misspelt(settings: Settings) -> dict[str, str]:
-    """Each key that is nearly a setting which the config lacks, and that setting."""
+    """Return each key that is nearly a setting which the config lacks, and that setting."""
     found = {}
     for key in settings.keys() - KNOWN:
         word = key.lower().replace("-", "_").strip("_ ")
@@ -32,10 +32,22 @@ def misspelt(settings: Settings) -> dict[str, str]:
     return dict(sorted(found.items()))
 
 
+def refuse_misspelt_type(settings: Settings) -> None:
+    for key, meant in misspelt(settings).items():
+        if meant == "optimizer_type":
+            raise Unclear(
+                f"Kohya ignores the key {key!r}, and would use AdamW. Rename it optimizer_type, or "
+                "remove it."
+            )
+
+
 def review(settings: Settings, options: Collection[str], findings: Findings) -> None:
     """``options`` are the names that belong in optimizer_args."""
     for key, meant in misspelt(settings).items():
-        findings.warn(f"Kohya ignores the key {key!r}. Did you mean {meant}?")
+        if meant != "optimizer_type":
+            findings.warn(f"Kohya ignores the key {key!r}. Did you mean {meant}?")
+    with findings.catching():
+        refuse_misspelt_type(settings)
     if stray := [key for key in settings if key in options and key not in _SHARED]:
         findings.warn(
             f"Kohya ignores {', '.join(stray)} there. The optimizer gets only what is in the list "

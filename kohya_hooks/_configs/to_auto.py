@@ -7,9 +7,11 @@ from typing import Any
 
 from stepfuse._optimizer.host import ADAM_SIZED, OptionError
 
-from . import rates
-from .conversion import Editor, arguments_of, mend_spelling, set_type, take_over_fusing
+from . import multipliers, rates
+from .conversion import arguments_of, mend_spelling, set_type, take_over_fusing
+from .editor import Editor
 from .optimizer_types import Origin, chosen
+from .rate_sizes import LARGEST_MULTIPLIER
 from .settings import NETWORK_RATES, RATES
 
 _AUTO = Origin("AutoScheduleFree")
@@ -19,8 +21,6 @@ _PORTABLE = (
     *("skip_nonfinite", "seed", "backend"),
 )
 _DECAY_AS_AUTO = ("AdamW", "Prodigy", "ProdigyPlusScheduleFree")
-# The U-Net's rate becomes 1, unless that would take another part's above this.
-_LARGEST_RATE = 10
 
 
 def to_auto(editor: Editor) -> None:
@@ -46,8 +46,11 @@ def to_auto(editor: Editor) -> None:
             "resume names another optimizer's state, which Auto cannot load. Remove it, and start "
             "from the saved weights."
         )
-    if rates.has_lora_plus(editor.settings):
-        editor.findings.note("LoRA+ multiplies Auto's step size for the up matrices. It is kept.")
+    if not was_auto and editor.settings.is_network:
+        editor.set_network_options(
+            dict.fromkeys(multipliers.LORA_PLUS),
+            "LoRA+ would multiply the step size that Auto finds, and ruin the up matrices",
+        )
 
 
 def _carried_over(options: dict[str, Any], origin: Origin) -> dict[str, Any]:
@@ -73,20 +76,21 @@ def _scale_rates(editor: Editor, was_auto: bool) -> None:
             f"{top.key} is {top.value / unit:g} times the U-Net's rate. At that ratio Auto would "
             "ruin one part or stall the other. Bring the two closer, and convert again."
         )
-    if top.value / unit > min(limit, _LARGEST_RATE):
+    # The U-Net's rate becomes 1, unless that would take another part's too high.
+    if top.value / unit > min(limit, LARGEST_MULTIPLIER):
         unit = top.value
     used = {rate.key for rate in applied}
-    if settings.get("learning_rate") == 0 and rates.is_network(settings):
+    if settings.get("learning_rate") == 0 and settings.is_network:
         for key in (key for key in NETWORK_RATES if key not in settings):
             editor.set(key, 0.0, "it had the 0 of learning_rate, which Auto refuses")
     for key in (*RATES, "block_lr"):
         if key == "learning_rate" and key not in used:
-            if settings.get(key) != 0 or rates.is_network(settings):
+            if settings.get(key) != 0 or settings.is_network:
                 editor.set(key, 1.0, "Auto finds the step size, and a rate multiplies it")
         elif key in used or settings.get(key):
             scaled = rates.mapped(settings, key, lambda x: min(float(f"{x / unit:.6g}"), limit))
             editor.set(key, scaled, "Auto finds the step size, so only the rates' ratio is kept")
-    if unit != 1 and any("reg_lrs" in item for item in settings.arguments("network_args")):
+    if unit != 1 and multipliers.pattern_rates(settings):
         raise OptionError(
             "network_reg_lrs in network_args holds rates for the old optimizer. Remove it, "
             f"convert, and put it back with each rate divided by {unit:g}."

@@ -14,7 +14,8 @@ from tomlkit.items import AbstractTable, Array, Comment, Float, InlineTable, Ite
 
 from stepfuse._optimizer.host import OptionError
 
-from .config import Config, refuse_deep_nesting
+from . import layout, limits
+from .config import Config
 from .findings import Findings
 from .settings import KNOWN, Settings
 
@@ -29,19 +30,24 @@ _BACKSLASHES = "Write a Windows path with forward slashes, or in single quotes."
 
 
 class TomlConfig(Config):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        layout.refuse_foreign_toml(self._values, self.settings)
+
     def _parse(self, text: str) -> Settings:
+        limits.refuse_slow_toml(text)
         try:
-            # tomlkit limits the nesting, and tomllib is as strict about escapes as Kohya is.
-            self._document = tomlkit.parse(text)
+            # tomllib is quick, and as strict about escapes as Kohya is. tomlkit keeps the layout.
             self._values = tomllib.loads(text)
+            limits.refuse_large(self._values)
+            self._document = tomlkit.parse(text)
+        except OptionError:
+            raise
         except (TOMLKitError, ValueError) as error:
             raise OptionError(_syntax_error(text, error)) from None
-        refuse_deep_nesting(self._values)
         settings = Settings()
         for key, value in self._values.items():
             settings.update(value if isinstance(value, dict) else {key: value})
-        if "datasets" in settings and not settings.keys() & KNOWN:
-            raise OptionError("It describes a dataset. Give the file that --config_file takes.")
         return settings
 
     def set(self, key: str, value: Any) -> None:
@@ -82,12 +88,8 @@ class TomlConfig(Config):
                         f"Kohya takes the table [{key}] for a section, and passes none of it on. "
                         f"Write {key} = {tomlkit.item(items).as_string()}."
                     )
-        for name, value in self.settings.items():
-            if isinstance(value, dict) and (lost := [key for key in value if key in KNOWN]):
-                findings.warn(
-                    f"Kohya reads one level of sections, so it misses {', '.join(lost)} in the "
-                    f"inner table {name!r}. Move that up a level."
-                )
+        for path in layout.unread(self._values, 2, KNOWN):
+            findings.warn(f"Kohya reads one level of sections, so it misses {'.'.join(path)}.")
 
     def _sections(self) -> Iterator[Container]:
         yield self._document
@@ -133,7 +135,7 @@ def _edit(array: Array, values: list[Any]) -> None:
 
 def _remarks(item: Item) -> list[str]:
     """The comments inside a value."""
-    tokens = re.findall(r""""(?:\\.|[^"\\])*"|'[^']*'|#[^\r\n]*""", item.as_string())
+    tokens = limits.STRING_OR_COMMENT.findall(item.as_string())
     return [token for token in tokens if token.startswith("#")]
 
 

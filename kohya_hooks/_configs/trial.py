@@ -7,17 +7,19 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from .. import _fusing
-from .._report import logger
+from .._report import logger, why_unfused
 from .._trainer import Trainer
 from .findings import Findings
-from .settings import NUMBERS, TEXTS, Settings
+from .settings import NUMBERS, SWAPPING, TEXTS, Settings
 
 _WIDTH = 640  # a middling layer of Stable Diffusion
+_FLUX_LAYER = (3072, 12288)
 
 
 class Trial:
@@ -28,12 +30,16 @@ class Trial:
         args = self._args = _namespace(settings)
         before = dict(vars(args))
         self._params = _tensors(settings)
+        self._asks_to_fuse = bool(options.get("fused_back_pass"))
         # The rates are reviewed apart, by name, so the group has one that draws no remark.
         group = {"params": self._params, "lr": 1.0}
         if "backend" in options:  # this need not be the machine that trains
             cls.declaration.checked({"backend": options["backend"]})
         with _recorded(findings):
             self.optimizer = cls([group], lr=args.learning_rate, **options | {"backend": "torch"})
+            # As Kohya's scripts do. One that never switches would be stopped.
+            self.optimizer.eval()
+            self.optimizer.train()
         changed = {key: value for key, value in vars(args).items() if value is not before.get(key)}
         #: The settings, after the changes that the optimizer makes to them.
         self.settings = Settings(settings | changed)
@@ -44,18 +50,22 @@ class Trial:
         return self._controls.is_fused
 
     @property
-    def obstacle(self) -> str | None:
-        return _fusing.obstacle(Trainer(self._args))
+    def why_unfused(self) -> str:
+        """What the run's log would say."""
+        trainer = Trainer(self._args)
+        is_wanted = self._asks_to_fuse or self.settings.is_fine_tune
+        return why_unfused(trainer, _fusing.obstacle(trainer) if is_wanted else None)
 
+    @cached_property
     def bytes_of_state(self) -> float:
-        """For each element of a parameter. State is made by stepping."""
+        """The state's size for each element of a parameter. State is made by stepping."""
         generator = torch.Generator().manual_seed(0)
         group = self.optimizer.param_groups[0]
         group["lr"] = group["lr"] or 1.0  # a scheduler that was tried may have ended at 0
         with _recorded(Findings()):
             for _ in range(2):
                 for param in self._params:
-                    param.grad = torch.randn(param.shape, generator=generator).to(param.dtype)
+                    param.grad = torch.empty_like(param).normal_(generator=generator)
                 self.optimizer.step()
         return self._controls.state_bytes() / sum(param.numel() for param in self._params)
 
@@ -66,6 +76,8 @@ def _namespace(settings: Settings) -> argparse.Namespace:
         **{key: settings.text(key) for key in TEXTS},
         **{key: settings.number(key, quoted=True) for key in ("learning_rate", "max_grad_norm")},
         "network_args": settings.arguments("network_args"),
+        "network_module": settings.text("network_module") or "networks.lora" * settings.is_network,
+        **dict.fromkeys(SWAPPING),  # reviewed apart, with the size of the state
     }
     unset = dict.fromkeys(("fused_backward_pass", "gradient_checkpointing", "optimizer_args"))
     args = argparse.Namespace()
@@ -76,9 +88,12 @@ def _namespace(settings: Settings) -> argparse.Namespace:
 def _tensors(settings: Settings) -> list[torch.Tensor]:
     halves = {"full_fp16": torch.float16, "full_bf16": torch.bfloat16}
     dtype = next((x for key, x in halves.items() if settings.get(key)), torch.float32)
-    if settings.text("network_module"):
+    if settings.is_network:
         rank = int(min(max(settings.number("network_dim", quoted=True) or 4, 1), _WIDTH))
         tensors = [torch.full((rank, _WIDTH), 0.01), torch.zeros(_WIDTH, rank)]
+    elif settings.swaps_trained_blocks:
+        # These models are wide, which lowers Auto's state per weight. "meta" allocates nothing.
+        tensors = [torch.empty(_FLUX_LAYER, device="meta")]
     else:
         tensors = [torch.full((_WIDTH, _WIDTH), 0.01)]
     return [tensor.to(dtype).requires_grad_() for tensor in tensors]

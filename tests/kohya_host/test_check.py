@@ -1,13 +1,16 @@
 """`stepfuse check`. test_configs_in_sd_scripts.py holds its verdicts against the real thing."""
 
 import json
+import logging
 import re
 import time
 
 import pytest
 
+import kohya_hooks
 from kohya_hooks._check import check
-from kohya_hooks._configs.config import MAX_BYTES
+from kohya_hooks._configs.limits import MAX_BYTES
+from loop import settings, train
 
 LORA = 'network_module = "networks.lora"\n'
 ADAMW = 'optimizer_type = "kohya_hooks.AdamW"\n'
@@ -15,6 +18,8 @@ ADAFACTOR = 'optimizer_type = "kohya_hooks.Adafactor"\n'
 AUTO = 'optimizer_type = "kohya_hooks.AutoScheduleFree"\nlearning_rate = 1\n'
 UNRATED = 'optimizer_type = "kohya_hooks.Prodigy"\n'
 PRODIGY = UNRATED + "learning_rate = 1\n"
+KOHYAS_ADAFACTOR = 'optimizer_type = "Adafactor"\nlearning_rate = 1e-4\noptimizer_args = '
+NO_BLOCKS = f'block_lr = "{",".join("0" * 23)}"\n'
 MUSUBI = 'dit = "wan.safetensors"\nnetwork_module = "networks.lora_wan"\n'
 GUI = {"LoRA_type": "Standard", "optimizer": "kohya_hooks.Prodigy", "learning_rate": 1.0}
 
@@ -53,7 +58,10 @@ def lines(label, out):
         ('optimizer_type = "kohya_hooks.Lion"\noptimizer_args = ["eps=1"]', "no option 'eps'"),
         ('optimizer_type = "AdamW"\noptimizer_args = ["state_bits=8"]', "takes no 'state_bits'"),
         ('optimizer_type = "AdamW"\noptimizer_args = ["eps =1"]', "the space"),
+        ('optimizer_type = "AdamW"\noptimizer_args = ["eps=1e-8,"]', "comma after eps"),
+        (ADAFACTOR + "optimizer_args = [\"relative_step='False'\"]", "Write relative_step=False"),
         # Types
+        ('optimizer = "Prodigy"\nlearning_rate = 1e-4', "Rename it optimizer_type"),
         ('optimizer_type = "kohya_hooks.prodigy"', 'as "kohya_hooks.Prodigy"'),
         ('optimizer_type = "kohya_hooks.Auto"', 'as "kohya_hooks.AutoScheduleFree"'),
         ('optimizer_type = "ProdigyPlusScheduleFree"', 'as "prodigyplus.ProdigyPlusScheduleFree"'),
@@ -100,6 +108,34 @@ def lines(label, out):
         (PRODIGY + 'text_encoder_lr = "0.5"', "Write text_encoder_lr = 0.5"),
         (PRODIGY + 'unet_lr = "1"\nnetwork_args = ["loraplus_lr_ratio=4"]', "Write unet_lr = 1"),
         ('optimizer_type = "Prodigy"\nunet_lr = 1\ntext_encoder_lr = 0.5', "rates that differ"),
+        (PRODIGY + NO_BLOCKS, "a rate of 0"),
+        (PRODIGY + 'block_lr = "1,1"', "needs 23"),
+        (ADAMW + NO_BLOCKS.replace("0", "1e-5") + "learning_rate = 0", "a rate of 0"),
+        (PRODIGY + LORA + 'network_args = ["loraplus_lr_ratio=0"]', "cannot learn"),
+        (PRODIGY + LORA + 'network_args = ["loraplus_lr_ratio=4,"]', "must be a number"),
+        (PRODIGY + LORA + 'network_args = ["conv_dim"]', "key=value"),
+        (
+            'optimizer_type = "Prodigy"\nlearning_rate = 1\nnetwork_args = ["up_lr_weight=sine"]',
+            "rates that differ",
+        ),
+        # Rates that ruin the weights
+        (ADAMW + "learning_rate = 1", "Lower learning_rate"),
+        ("use_lion_optimizer = true\nlearning_rate = 0.5", "Lower learning_rate"),
+        ('optimizer_type = "kohya_hooks.Kron"\nlearning_rate = 1', "Lower learning_rate"),
+        (ADAFACTOR + 'unet_lr = 1\noptimizer_args = ["relative_step=False"]', "Lower unet_lr"),
+        (ADAMW + "unet_lr = 1e-4\ntext_encoder_lr = 1", "Lower text_encoder_lr"),
+        (ADAMW + 'unet_lr = 1e-2\nnetwork_args = ["loraplus_lr_ratio=16"]', "0.16 (unet_lr times"),
+        (ADAMW + LORA + 'network_args = ["network_reg_lrs=a=1"]', "Lower network_reg_lrs"),
+        (
+            ADAMW + 'lr_scheduler_type = "OneCycleLR"\n'
+            'lr_scheduler_args = ["max_lr=1", "total_steps=9", "cycle_momentum=False"]',
+            "Lower max_lr",
+        ),
+        (UNRATED + "learning_rate = 100", "Lower learning_rate to 1"),
+        (AUTO + LORA + 'network_args = ["loraplus_unet_lr_ratio=16"]', "Lower loraplus_unet"),
+        (PRODIGY + LORA + 'network_args = ["mid_lr_weight=20"]', "Lower mid_lr_weight"),
+        ({**GUI, "loraplus_lr_ratio": 16}, '"LoRA+ learning rate ratio"'),
+        ({**GUI, "optimizer": "AdamW8bit"}, 'learning_rate is "Learning rate"'),
         # Precision, clipping and fusing
         (PRODIGY + 'max_grad_norm = "0.0"', "Remove the quotes"),
         (PRODIGY + "max_grad_norm = -1", "reverses"),
@@ -107,6 +143,7 @@ def lines(label, out):
         (PRODIGY + 'mixed_precision = "BF16"', "'bf16'"),
         (PRODIGY + LORA + "fp8_base = true", "fp8_base needs"),
         (PRODIGY + "gradient_accumulation_steps = 0", "at least 1"),
+        (PRODIGY + 'max_train_steps = ""', "max_train_steps must be a number"),
         (AUTO + "blockwise_fused_optimizers = true", "fused_back_pass=True"),
         ('optimizer_type = "AdamW"\nfused_backward_pass = true', "only for its Adafactor"),
         # As files are saved
@@ -117,7 +154,20 @@ def lines(label, out):
         (PRODIGY + "full_bf16 = True", "lower case"),
         ("optimizer_type = kohya_hooks.Kron", "line 1"),
         ("[[datasets]]\nresolution = 512", "describes a dataset"),
+        # No config, or another tool's
+        ("", "empty"),
+        ("\ufeff \r\n", "empty"),
+        ("# optimizer_type = 'Lion'", "none of a run's settings"),
+        ('[project]\nname = "x"', "none of a run's settings"),
+        (f"[optimizer_args.args]\n{PRODIGY}", "misses optimizer_args.args.optimizer_type"),
+        (PRODIGY + "[a.b]\nunet_lr = 0.5", "misses a.b.unet_lr"),
+        (f"{LORA}[[optimizers]]\n{PRODIGY}", "misses optimizers.0.optimizer_type"),
+        (LORA + "a = {b = {c = {use_8bit_adam = true}}}", "misses a.b.c.use_8bit_adam"),
+        (LORA + '[optimizer]\ntype = "Prodigy"\nlr = 1', "optimizer.type = 'Prodigy'"),
+        ({"learning_rate": 1e-4, "args": {"optimizer": "Lion"}}, "misses args.optimizer"),
         # The GUI
+        ({**GUI, "prompts_file": "a.toml", "network_module": "networks.lora"}, "LECO tab"),
+        ({"optimizer": "AdamW8bit", "cond_emb_dim": 32}, "Anima LLLite tab"),
         ({**GUI, "unet_lr": 1e-4}, 'unet_lr is "Unet learning rate"'),
         ({**GUI, "lr_scheduler": "constant", "lr_warmup": "10"}, "LR warmup (% of total steps)"),
         ({**GUI, "optimizer_args": "d0=1e-5  d_coef=2"}, "one space"),
@@ -143,12 +193,25 @@ def test_what_would_not_train_is_refused_with_the_fix(config, fix, checked):
         (PRODIGY + LORA + "learning_rate_te1 = 5e-6", "It reads text_encoder_lr"),
         (PRODIGY + LORA + "text_encoder_lr = [1.0, 5e-5]", "Set text_encoder_lr to 1"),
         (PRODIGY + "unet_lr = 1e-4\ntrain_text_encoder = false", "ignores unet_lr"),
-        (ADAFACTOR + 'unet_lr = 1\noptimizer_args = ["relative_step=False"]', "Lower unet_lr"),
+        (PRODIGY + LORA + 'network_args = ["loraplus_lr_ratio=4"]', "may ruin"),
+        (PRODIGY + LORA + 'network_args = ["network_reg_lrs=a.*=1e-4"]', "the modules that it"),
+        (
+            ADAMW + 'learning_rate = 1\nlr_scheduler = "piecewise_constant"\n'
+            "lr_scheduler_args = [\"step_rules='1e-4:9,1e-5'\"]",
+            "Lower learning_rate",
+        ),
+        (KOHYAS_ADAFACTOR + '["relative_step=False,"]', "comma after relative_step=False"),
+        (KOHYAS_ADAFACTOR + '["relative_step=False", "warmup_init=0,"]', "ignores learning_rate"),
+        (
+            {**GUI, "optimizer": "Prodigy", "optimizer_args": "decouple=False, d0=1e-5"},
+            "the run has decouple on",
+        ),
+        ('optimizer_type = "DAdaptAdan"\nunet_lr = 1\nlearning_rate = 0.5', "first one's rate"),
         (PRODIGY + "[optimizer_args]\nd_coef = 2", 'optimizer_args = ["d_coef=2"]'),
         (PRODIGY + "weight_decay = 0.1", "ignores weight_decay"),
         (PRODIGY + 'LR_Scheduler = "cosine"', "Did you mean lr_scheduler"),
         (PRODIGY + "[a]\nlearning_rate = 0.5", "Kohya takes 0.5"),
-        (PRODIGY + "[a.b]\nunet_lr = 0.5", "misses unet_lr"),
+        (PRODIGY + "[a.b]\nlearning_rate = 0.5", "misses a.b.learning_rate"),
         (PRODIGY + 'network_train_unet_only = "false"', "takes it as true"),
         (PRODIGY + r'output_dir = "D:\train"', "forward slashes"),
         (PRODIGY + 'lr_scheduler = "linear"\nlr_warmup_steps = 9\nmax_train_steps = 3', "33.3%"),
@@ -173,6 +236,15 @@ def test_what_is_doubtful_trains_with_a_warning(config, advice, checked):
         UNRATED + LORA + "unet_lr = 1\ntext_encoder_lr = 1",
         UNRATED + "unet_lr = 1\nnetwork_train_unet_only = true",
         UNRATED + 'learning_rate = "1"\nmax_grad_norm = "1.0"\nlr_scheduler_power = ""',
+        PRODIGY + LORA + 'max_train_steps = ""\nmax_train_epochs = 2\ntext_encoder_lr = ""',
+        AUTO + 'max_train_steps = "many"\nmax_train_epochs = 2',
+        PRODIGY + NO_BLOCKS + "train_text_encoder = true",
+        PRODIGY + NO_BLOCKS + "train_text_encoder = true\nlearning_rate_te1 = 0",
+        ADAMW + "learning_rate = 0\ntrain_text_encoder = true\nlearning_rate_te2 = 1e-5",
+        PRODIGY + LORA + 'network_args = ["down_lr_weight=1,0.01,,1", "up_lr_weight=cosine+.25"]',
+        PRODIGY + LORA + "blocks_to_swap = 8",
+        PRODIGY + "blocks_to_swap = 0\ndouble_blocks_to_swap = 4",
+        'optimizer_type = "kohya_hooks.NAG"\noptimizer_args = ["momentum=0.9"]\nunet_lr = 0.5',
         PRODIGY + "resume = false\nlr_scheduler_type = false",
         PRODIGY.replace("\n", "\r\n") + r"output_dir = 'C:\Users\me'",
         PRODIGY + 'lr_scheduler_type = "CosineAnnealingLR"\nlr_scheduler_args = ["T_max=9"]',
@@ -201,7 +273,10 @@ GUI_FUSED = {**GUI, "optimizer_args": "fused_back_pass=True", "max_grad_norm": 0
     [
         (PRODIGY + LORA + FUSED + "max_grad_norm = 0", "yes."),
         (PRODIGY + LORA + FUSED, "no: .*max_grad_norm"),
-        (PRODIGY + LORA + "max_grad_norm = 0", "no: .*fused_back_pass=True"),
+        (PRODIGY, "no: add fused_back_pass=True"),
+        (PRODIGY + "deepspeed = true", "no: DeepSpeed"),
+        (PRODIGY + "unet_lr = 1", "no: a LoRA gains little"),
+        (PRODIGY + 'token_string = "cat"', "no: a textual inversion gains little"),
         (PRODIGY + FUSED + "max_grad_norm = 0\ndeepspeed = true", "no: DeepSpeed"),
         (PRODIGY + FUSED + "max_grad_norm = 0\ngradient_accumulation_steps = 2", "yes, but"),
         (GUI_FUSED, "no: .*Additional parameters"),
@@ -210,6 +285,44 @@ GUI_FUSED = {**GUI, "optimizer_args": "fused_back_pass=True", "max_grad_norm": 0
 )
 def test_it_says_whether_the_run_fuses(config, answer, checked):
     assert re.search(f"^fused on one GPU: {answer}", checked(config)[1], re.MULTILINE)
+
+
+@pytest.mark.parametrize("norm", [0, 1])
+def test_check_and_the_run_give_a_lora_the_same_advice(norm, checked, caplog):
+    advice = "a LoRA gains little from fusing, so it does not need fused_back_pass=True"
+    assert f"no: {advice}." in checked(f"{PRODIGY}{LORA}max_grad_norm = {norm}")[1]
+    with caplog.at_level(logging.INFO, "stepfuse"):
+        train(settings("Prodigy", network_module="networks.lora", max_grad_norm=norm))
+    assert f"not fused: {advice}" in caplog.text
+
+
+BF16 = 'full_bf16 = true\nmixed_precision = "bf16"\n'
+GUI_FLUX = {"optimizer": "kohya_hooks.AdamW", "flux1_checkbox": True, "blocks_to_swap": 8}
+
+
+@pytest.mark.parametrize(
+    ("config", "gigabytes", "needs_fusing"),
+    [
+        (AUTO + BF16 + FUSED + "blocks_to_swap = 8", 30, False),
+        (ADAMW + BF16 + "blocks_to_swap = 8", 48, True),  # two moments of 2 bytes, 11.9e9 times
+        (ADAMW + "double_blocks_to_swap = 4", 95, True),
+        (ADAMW + "blocks_to_swap = 8\nblockwise_fused_optimizers = true", 95, False),
+        (ADAFACTOR + FUSED + "blocks_to_swap = 8", 0.02, False),
+        (GUI_FLUX, 95, True),
+    ],
+)
+def test_swapping_leaves_the_state_on_the_gpu_and_needs_fusing(
+    config, gigabytes, needs_fusing, checked
+):
+    status, out = checked(config)
+    assert float(re.search(r"state is not swapped.* about (\S+) GB for FLUX", out)[1]) == gigabytes
+    assert (status, lines("warning", out).count("fused_back_pass=True")) == (0, needs_fusing)
+
+
+@pytest.mark.parametrize("name", kohya_hooks.__all__)
+def test_every_type_is_sized_for_swapping(name, checked):
+    config = f'optimizer_type = "kohya_hooks.{name}"\nlearning_rate = 0.05\nblocks_to_swap = 1'
+    assert 0 < float(re.search(r"about (\S+) GB for FLUX", checked(config)[1])[1]) < 250
 
 
 @pytest.mark.parametrize(
@@ -235,8 +348,18 @@ def test_it_says_what_the_state_takes(config, least, most, checked):
         ("a.toml", "a." * 100_000 + "a = 1", "nested"),
         ("a.json", '{"a":' * 5000, "nested"),
         ("a.toml", None, f"{MAX_BYTES // 1024} KiB"),
+        ("a.toml", "[x]\n" + "".join(f"a.k{i}=1\n" for i in range(3000)), "100 dotted keys"),
+        ("a.toml", "a = {" + '"b".' * 50_000 + "c = 1}", "nested"),
+        ("a.toml", "".join(f"[a.k{i}]\n[b.k{i}]\n" for i in range(2000)), "100 dotted keys"),
+        ("a.toml", "#\n" * 100_000, "5000 lines"),
+        ("a.toml", "a = [" + "1," * 100_000 + "]", "2000 values"),
+        ("a.toml", "a = " + '\\"' * 100_000, "not valid"),
+        ("a.toml", "a = " + "9" * 100_000, "not valid"),
+        ("a.toml", f'optimizer_args = ["{"a=1 " * 50_000}"]', "characters in optimizer_args"),
+        ("a.json", json.dumps({**GUI, "additional_parameters": "--a " * 50_000}), "characters"),
+        ("a.json", json.dumps(GUI | dict.fromkeys(range(10_000))), "2000 values"),
     ],
-    ids=["arrays", "fewer arrays", "keys", "objects", "6 GB"],
+    ids=lambda value: str(value)[:12],
 )
 def test_past_a_limit_it_refuses_at_once_in_one_line(name, content, cause, tmp_path, capsys):
     with (tmp_path / name).open("w") as file:
@@ -246,6 +369,12 @@ def test_past_a_limit_it_refuses_at_once_in_one_line(name, content, cause, tmp_p
     assert time.process_time() - start < 1
     (line,) = capsys.readouterr().out.splitlines()
     assert cause in line
+
+
+def test_dots_in_text_and_numbers_are_no_keys(checked):
+    dots = "a.b=" * 200 + "." * 30
+    quoted = "".join(f"k{len(x)}{ord(x[0])} = {x}{dots}{x}\n" for x in ('"', "'", '"""', "'''"))
+    assert checked(f"{PRODIGY}{quoted}# {dots}\nx = [{'0.5,' * 200}]")[0] == 0
 
 
 def test_nothing_that_a_config_names_is_run(checked, tmp_path, monkeypatch):

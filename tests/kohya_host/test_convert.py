@@ -15,6 +15,7 @@ from kohya_hooks._check import check
 from kohya_hooks._convert import convert
 
 LORA = 'network_module = "networks.lora"\n'
+ADAN = LORA + 'optimizer_type = "DAdaptAdan"\nlearning_rate = 1.0\n'
 AVERAGED = 'optimizer_type = "prodigyplus.ProdigyPlusScheduleFree"\nlearning_rate = 1\n'
 
 
@@ -22,21 +23,22 @@ AVERAGED = 'optimizer_type = "prodigyplus.ProdigyPlusScheduleFree"\nlearning_rat
 def converted(tmp_path, capsys):
     """Converts, and holds every result to what the command promises."""
 
-    def run(config, auto=False, refusable=False):
+    def run(config, auto=False, refusable=False, fuse=False):
         is_json = isinstance(config, dict) or config[:1] == b"{"
         config = json.dumps(config, indent=2) if isinstance(config, dict) else config
         content = config if isinstance(config, bytes) else config.encode()
         source, once, twice = (tmp_path / f"{x}.{'json' if is_json else 'toml'}" for x in "abc")
         source.write_bytes(content)
         once.unlink(missing_ok=True)
-        status, (out, said) = convert(source, once, auto), capsys.readouterr()
+        status, (out, said) = convert(source, once, auto, fuse), capsys.readouterr()
         assert (source.read_bytes(), out, once.exists()) == (content, "", status == 0)
         if status:
             assert refusable, said
             return SimpleNamespace(text=None, said=said)
-        assert (check(once), convert(once, twice, auto)) == (0, 0)
+        assert (check(once), convert(once, twice, auto, fuse)) == (0, 0)
         assert twice.read_bytes() == once.read_bytes()
-        assert "changed:" not in capsys.readouterr().err
+        checked, said_again = capsys.readouterr()
+        assert "changed:" not in said_again
         assert ("changed:" in said) == (once.read_bytes() != content)
         text = once.read_bytes().decode()
         values = json.loads(text) if is_json else {}
@@ -45,7 +47,9 @@ def converted(tmp_path, capsys):
         items = values.get("optimizer_args", [])
         pairs = (item.split("=") for item in (items.split() if isinstance(items, str) else items))
         options = {key.strip('"'): ast.literal_eval(value.strip('"')) for key, value in pairs}
-        return SimpleNamespace(text=text, values=values, options=options, said=said)
+        return SimpleNamespace(
+            text=text, values=values, options=options, said=said, checked=checked
+        )
 
     return run
 
@@ -53,7 +57,7 @@ def converted(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("config", "ours", "options", "said"),
     [
-        ("", "AdamW", {}, "place of AdamW"),
+        ('output_dir = "out"', "AdamW", {}, "your command line has --optimizer_type"),
         ("use_8bit_adam = true", "AdamW", {"state_bits": 8}, "use_8bit_adam is off"),
         ("use_lion_optimizer = true", "Lion", {}, "use_lion_optimizer is off"),
         ('optimizer_type = "adamw8BIT"', "AdamW", {"state_bits": 8}, "rounding differs"),
@@ -183,7 +187,16 @@ def test_what_has_one_meaning_is_mended(config, mended, converted):
         ('optimizer_type = "Lion"\nuse_8bit_adam = true', False, "Remove use_8bit_adam"),
         ('lr_scheduler_type = "CosineAnnealingLR"', False, "Add T_max="),
         ('optimizer_args = ["eps=1", "eps=2"]', False, "given twice"),
-        ('Optimizer_Type = "Lion"', False, "Rename it"),
+        (LORA + 'Optimizer_Type = "Lion"', False, "Rename it"),
+        ("", False, "empty"),
+        ('[optimizer_args.args]\noptimizer_type = "Prodigy"', False, "args.optimizer_type"),
+        ('[optimizer_args.args]\noptimizer_type = "Prodigy"', True, "args.optimizer_type"),
+        ({"optimizer": "AdamW", "prompts_file": ""}, False, "LECO tab"),
+        ({"optimizer": "Lion", "lllite_mlp_dim": 64}, True, "Anima LLLite tab"),
+        ("learning_rate = 1", False, "ruins the weights"),
+        (ADAN + 'network_args = ["network_reg_lrs=a=0.5"]', False, "set its rates to 1 or 0"),
+        (ADAN + 'network_args = ["up_lr_weight=cosine"]', False, "a list of 1 and 0"),
+        (ADAN + 'network_args = ["mid_lr_weight=2"]\ntext_encoder_lr = 0', False, "depends on"),
         ("learning_rate = 0", True, "a rate of 0"),
         ("unet_lr = 1e-4\ntext_encoder_lr = 0.5", True, "5000 times"),
         ('resume = "state"', True, "cannot load"),
@@ -193,6 +206,122 @@ def test_what_has_one_meaning_is_mended(config, mended, converted):
 def test_the_rest_is_refused_by_name(config, auto, message, converted):
     result = converted(config, auto, refusable=True)
     assert (result.text, message in result.said) == (None, True), result.said
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        (["loraplus_lr_ratio=16"], []),
+        (["loraplus_unet_lr_ratio=4", "conv_dim=4", "loraplus_lr_ratio=1"], ["conv_dim=4"]),
+        (["loraplus_text_encoder_lr_ratio=4"], []),
+        (["down_lr_weight=0.5,0,2", "up_lr_weight=sine+.5"], ["down_lr_weight=1,0,1"]),
+        (
+            ["mid_lr_weight=0.1,0.5", "block_lr_zero_threshold=0.2"],
+            ["mid_lr_weight=0,1", "block_lr_zero_threshold=0.2"],
+        ),
+    ],
+)
+def test_adan_loses_the_ratios_that_dadaptation_ignored(given, kept, converted):
+    result = converted(f"{ADAN}network_args = {json.dumps(given)}")
+    assert (result.values["network_args"], "note: dadaptation ignored" in result.said) == (
+        kept,
+        True,
+    )
+
+
+def test_ratios_stay_where_they_were_applied_and_go_for_auto(converted):
+    config = LORA + 'learning_rate = 2e-5\nnetwork_args = ["loraplus_lr_ratio=16", "conv_dim=4"]'
+    assert converted(config).values["network_args"] == ["loraplus_lr_ratio=16", "conv_dim=4"]
+    assert converted(config, auto=True).values["network_args"] == ["conv_dim=4"]
+
+
+def test_the_guis_ratios_are_levelled_in_their_fields_or_flags(converted):
+    adan = {"optimizer": "DAdaptAdan", "learning_rate": 1, "LoRA_type": "Standard"}
+    values = converted(adan | {"loraplus_lr_ratio": 16, "up_lr_weight": "0.5,0"}).values
+    assert (values["loraplus_lr_ratio"], values["up_lr_weight"]) == (0, "1,0")
+    flags = "--network_args loraplus_lr_ratio=16 a=b --c"
+    values = converted(adan | {"additional_parameters": flags}).values
+    assert values["additional_parameters"] == "--network_args a=b --c"
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        ('optimizer_type = "Adafactor"\noptimizer_args = ["relative_step=False,"]', True),
+        ({"optimizer": "Prodigy", "optimizer_args": "decouple=False, d0=1e-5"}, True),
+        (
+            'lr_scheduler_type = "CyclicLR"\n'
+            'lr_scheduler_args = ["base_lr=1e-5", "max_lr=1e-4", "cycle_momentum=False,"]',
+            True,
+        ),
+        ('optimizer_type = "Prodigy"\noptimizer_args = ["decouple=True,"]', False),
+        ('optimizer_type = "kohya_hooks.Prodigy"\noptimizer_args = ["decouple=False,"]', False),
+    ],
+)
+def test_a_mended_comma_is_named_with_what_it_changes(config, changes, converted):
+    result = converted(config)
+    assert "comma after" in result.said
+    assert ("the run changes" in result.said, "False," in result.text) == (changes, False)
+
+
+@pytest.mark.parametrize("auto", [False, True])
+def test_only_an_adafactor_fine_tune_is_told_of_kohyas_flag(auto, converted):
+    adafactor = 'optimizer_type = "Adafactor"\n'
+    configs = (adafactor, adafactor + LORA, 'optimizer_type = "AdamW"', {"optimizer": "Adafactor"})
+    counts = [converted(x, auto).said.count("--fused_backward_pass") for x in configs]
+    assert counts == [1, 0, 0, 0]
+
+
+FINE_TUNE = 'optimizer_type = "AdamW8bit"\nlearning_rate = 1e-5\n'
+GUI_FINE_TUNE = {"optimizer": "AdamW8bit", "learning_rate": 1e-5, "optimizer_args": ""}
+
+
+@pytest.mark.parametrize("auto", [False, True])
+@pytest.mark.parametrize(
+    ("config", "said"),
+    [
+        (FINE_TUNE, "share of max_grad_norm"),
+        (FINE_TUNE + 'optimizer_args = ["fused_back_pass=False"]', "has fused_back_pass=True"),
+        (FINE_TUNE + 'mixed_precision = "fp16"', "overflow"),
+        (FINE_TUNE + "fused_optimizer_groups = 4", "fused_optimizer_groups is off"),
+        (FINE_TUNE + "gradient_accumulation_steps = 2", "gradients stay in memory"),
+        (FINE_TUNE + "blocks_to_swap = 8", "not swapped"),
+        (GUI_FINE_TUNE, "has fused_back_pass=True"),
+        (
+            GUI_FINE_TUNE | {"flux1_checkbox": True, "blockwise_fused_optimizers": True},
+            "blockwise_fused_optimizers is off",
+        ),
+    ],
+)
+def test_fuse_gives_a_fine_tune_that_fuses(config, said, auto, converted):
+    result = converted(config, auto, fuse=True)
+    assert result.options == {"state_bits": 8, "fused_back_pass": True}
+    assert "fused on one GPU: yes" in result.checked
+    assert (said in result.said, "--fuse" in result.said) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        FINE_TUNE + LORA,
+        FINE_TUNE + "network_dim = 8",
+        FINE_TUNE + 'token_string = "cat"',
+        GUI_FINE_TUNE | {"LoRA_type": "Standard"},
+        GUI_FINE_TUNE | {"token_string": "cat"},
+    ],
+)
+def test_fuse_changes_nothing_more_where_there_is_little_to_save(config, converted):
+    plain, fused = converted(config), converted(config, fuse=True)
+    assert (fused.text, "little to save" in fused.said) == (plain.text, True)
+    assert "--fuse" not in plain.said
+
+
+def test_fuse_is_offered_only_where_it_adds_something(converted):
+    assert "--fuse" in converted(GUI_FINE_TUNE).said
+    assert "--fuse" not in converted(FINE_TUNE + "fused_backward_pass = true").said
+    assert "--fuse" not in converted(FINE_TUNE + "deepspeed = true").said
+    refused = converted(FINE_TUNE + "deepspeed = true", refusable=True, fuse=True)
+    assert (refused.text, "Turn deepspeed off" in refused.said) == (None, True)
 
 
 @pytest.mark.parametrize(
@@ -208,7 +337,10 @@ def test_the_rest_is_refused_by_name(config, auto, message, converted):
             "learning_rate = 4e-6\nlearning_rate_te1 = 1e-6\nlearning_rate_te2 = 0",
             {"learning_rate_te1": 0.25, "learning_rate_te2": 0},
         ),
-        ('learning_rate = 1e-5\nblock_lr = "1e-5,0,5e-6"', {"block_lr": "1,0,0.5"}),
+        (
+            f'learning_rate = 1e-5\nblock_lr = "1e-5,{"0," * 21}5e-6"',
+            {"block_lr": f"1,{'0,' * 21}0.5"},
+        ),
     ],
 )
 def test_auto_keeps_ratios_and_zeros(config, rates, converted):
@@ -321,6 +453,9 @@ def test_the_guis_presets_convert(converted):
     presets = sorted(Path(os.environ["KOHYA_SS"], "presets").glob("*/*.json"))
     assert len(presets) > 30
     for path in presets:
-        for auto in (False, True):
-            values = converted(path.read_bytes(), auto).values
-            assert values["optimizer"].startswith("kohya_hooks.")
+        for auto, fuse in ((False, False), (True, False), (False, True)):
+            result = converted(path.read_bytes(), auto, fuse=fuse)
+            assert result.values["optimizer"].startswith("kohya_hooks.")
+            if fuse:
+                assert ("little to save" in result.said) == (path.parent.name == "lora")
+                assert path.parent.name == "lora" or "fused on one GPU: yes" in result.checked

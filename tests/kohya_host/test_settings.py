@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import tomlkit
+from transformers.optimization import Adafactor
 
 import cases
 import kohya_hooks
-import published
 import published_settings
 from kohya_hooks import _arguments, _launcher
 from kohya_hooks._check import check
@@ -118,7 +118,7 @@ def test_a_trainer_setting_among_the_optimizers_is_sent_back():
 def test_adafactor_takes_relative_steps_by_default_as_kohyas_does():
     ours, theirs = cases.parameters(), cases.parameters()
     cases.run(kohya_hooks.Adafactor([{"params": ours, "lr": 1.0}], lr=1.0), ours, range(5))
-    cases.run(published.fairseq_adafactor(theirs), theirs, range(5))
+    cases.run(Adafactor(theirs), theirs, range(5))
     for got, want, start in zip(ours, theirs, cases.parameters(), strict=True):
         assert (got - want).norm() < 1e-4 * (want - start).norm()
 

@@ -51,6 +51,9 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--to", choices=["auto"], type=str.lower, help="switch to Auto (default: keep the maths)"
     )
+    convert.add_argument(
+        "--fuse", action="store_true", help="update a fine-tune inside backward, to save memory"
+    )
 
     show = commands.add_parser("demo", help="fine-tune a LoRA inside backward, on text or images")
     data = show.add_mutually_exclusive_group()
@@ -103,7 +106,7 @@ def main() -> None:
         elif args.command == "convert":
             from kohya_hooks._convert import convert
 
-            sys.exit(convert(args.config, args.output, auto=args.to == "auto"))
+            sys.exit(convert(args.config, args.output, auto=args.to == "auto", fuse=args.fuse))
         else:
             _demo(args)
     except (UserError, OSError) as error:

@@ -1,0 +1,56 @@
+"""Rewrites a fine-tune's config to update each weight inside backward."""
+
+from __future__ import annotations
+
+from stepfuse._optimizer.host import OptionError
+
+from .conversion import Editor, arguments_of
+from .settings import OWN_HOOKS, Settings
+
+_ACCUMULATES = "While gradient_accumulation_steps is above 1, the gradients stay in memory."
+
+
+def to_fused(editor: Editor) -> None:
+    """Add ``fused_back_pass=True`` to a config that already names one of our optimizers."""
+    settings, findings = editor.settings, editor.findings
+    if not settings.is_fine_tune:
+        findings.note(
+            f"A {settings.kind} has small gradients, so there is little to save by fusing. --fuse "
+            "changes nothing more."
+        )
+        return
+    if settings.get("deepspeed"):
+        raise OptionError(
+            "DeepSpeed runs backward and the step itself, so nothing can be fused. Turn deepspeed "
+            "off, or convert without --fuse."
+        )
+    for key in OWN_HOOKS:
+        editor.unset(key, "fused_back_pass=True takes its place, with one optimizer for all blocks")
+    options = arguments_of(editor.settings)
+    if not options.get("fused_back_pass"):
+        editor.set_arguments(options | {"fused_back_pass": True})
+        if settings.number("max_grad_norm", quoted=True):
+            findings.note(
+                "Inside backward, each tensor is held to its usual share of max_grad_norm, so a "
+                "step may be clipped a little further than before."
+            )
+        if settings.text("mixed_precision") == "fp16":
+            findings.note("An fp16 overflow now skips the tensors that it reaches, not the step.")
+    if _accumulates(settings):
+        findings.warn(f"{_ACCUMULATES} Set it to 1 for fusing to save them.")
+
+
+def offer_fusing(editor: Editor, command: str) -> None:
+    """Mention ``command``, which converts with ``--fuse``, if it would add something."""
+    settings = editor.settings
+    is_fused = arguments_of(settings).get("fused_back_pass")
+    if settings.is_fine_tune and not is_fused and not settings.get("deepspeed"):
+        limit = f" {_ACCUMULATES}" * _accumulates(settings)
+        editor.findings.note(
+            "This fine-tune is not fused. --fuse updates each weight inside backward, which saves "
+            f"the gradients' memory.{limit} The command is: {command}"
+        )
+
+
+def _accumulates(settings: Settings) -> bool:
+    return settings.number("gradient_accumulation_steps") > 1
