@@ -1,9 +1,9 @@
 import os
+from importlib.util import find_spec
 
 import numpy
 import pytest
 import torch
-from hypothesis import settings
 
 import interpreter
 
@@ -12,8 +12,11 @@ interpreter.select()
 # Other people's files, which a clone does not have: the trainers, and published settings.
 _EXCUSES = ("SD_SCRIPTS", "MUSUBI_TUNER", "STEPFUSE_SETTINGS")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # the tests in `gpu` run without it
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Triton's interpreter, which runs the kernels on a CPU. `make gpu-report` runs them on a GPU."""
+"""Triton's interpreter, which runs the kernels on a CPU. The tests in `gpu` compile them."""
 
 import dataclasses
 import os
@@ -8,6 +8,10 @@ from functools import cache
 def select():
     """Triton chooses between compiler and interpreter when it is imported."""
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def deselect():
+    os.environ.pop("TRITON_INTERPRET", None)
 
 
 @cache

@@ -1,7 +1,6 @@
 """What the kernels must do on any device.
 
-test_kernels.py runs these natively and under Triton's interpreter, and `make gpu-report` on a GPU,
-where pytest may not be installed.
+`drivers/test_kernels.py` runs these on a CPU, and `gpu/test_kernels.py` on `cuda`.
 """
 
 import copy
@@ -12,6 +11,8 @@ import torch
 
 import cases
 from cases import ALL, assert_same, run, snapshot
+from stepfuse._state.forms import CORRECTION, Form
+from stepfuse._state.pieces import Holder, Piece
 
 WITH_PRODUCTS = ("auto", "kron", "prodigy-1.9-muon")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -33,8 +34,25 @@ def _tensors(tree):
     return [x for item in tree for x in _tensors(item)] if isinstance(tree, list) else [tree]
 
 
+def _decoded(snapshot):
+    """Return a snapshot whose codes are replaced by the values that they stand for."""
+    params, states = [*snapshot["params"]], {}
+    for index, state in snapshot["state"].items():
+        param, states[index] = params[index], dict(state)
+        piece = Piece([Holder(param, state, param.dtype)], 0, param.numel())
+        if states[index].pop(CORRECTION, None) is not None:
+            params[index] = piece.corrected(piece.load(None)).view(param.shape)
+        for form in (x for x in Form if x.code):
+            for key in (x.removesuffix(form.value) for x in state if x.endswith(form.value)):
+                for name in form.names(key):
+                    del states[index][name]
+                states[index][key] = piece.read(key)
+    return {**snapshot, "params": params, "state": states}
+
+
 def assert_close(got, want, start, tolerance):
     """Two snapshots have one layout, and differ by a small share of the way come from ``start``."""
+    got, want = _decoded(got), _decoded(want)
     for ours, theirs, first in zip(got["params"], want["params"], start, strict=True):
         rounding = torch.finfo(theirs.dtype).eps * theirs.double().norm()
         moved = (theirs.double() - first.detach().double()).norm()

@@ -1,0 +1,87 @@
+"""The compiled kernels give torch's results, for every optimizer and dtype."""
+
+import pytest
+import torch
+
+import cases
+import kernel_checks as checks
+from cases import ALL, PLAIN
+from gpu.tiers import BF16, F16, F32, each, only_telling
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
+
+
+@each(
+    name=PLAIN,
+    dtype=[BF16, F32, F16],
+    telling=[*((x, BF16) for x in PLAIN if x not in checks.WITH_PRODUCTS), ("auto", F32)],
+    usual=lambda name, dtype: dtype != F16,
+)
+def test_the_defaults_follow_torch(name, dtype):
+    checks.follows_torch(name, dtype, "cuda")
+
+
+@each(name=PLAIN, telling=["adamw"])
+def test_eight_bits_follow_float32(name):
+    checks.packed_state_follows_float32(name, "cuda")
+
+
+@each(
+    name=PLAIN,
+    dtype=[BF16, F32],
+    telling=[("adamw", BF16)],
+    usual=lambda name, dtype: dtype == BF16 and name in ("prodigy", "auto"),
+)
+def test_fusing_changes_no_bit(name, dtype):
+    checks.fusing_changes_no_bit(name, dtype, "cuda")
+
+
+@each(name=PLAIN, telling=["adamw"], usual=lambda name: name == "prodigy")
+def test_the_default_backend_takes_the_kernels(name):
+    checks.auto_takes_the_kernels(name, BF16, "cuda")
+
+
+@each(name=PLAIN, telling=["adamw"], usual=lambda name: name == "prodigy")
+def test_memory_changes_no_bit(name):
+    checks.memory_changes_no_bit(name, BF16, "cuda")
+
+
+@pytest.mark.telling
+def test_rounding_is_unbiased_and_white():
+    checks.rounding_is_unbiased_and_white("cuda")
+
+
+@each(backend=["triton", "torch"], lazy=["gradient", "weight"], telling=[("triton", "gradient")])
+def test_a_lazily_negated_tensor_is_read_with_its_sign(backend, lazy):
+    """Autograd makes such a gradient for the imaginary part of a conjugate."""
+    results = []
+    for negated in (None, lazy):
+        (start,) = cases.parameters([(40, 16)], device="cuda")
+        given = {"weight": start.detach(), "gradient": cases.gradient(start, 0, 0)}
+        if negated:
+            given[negated] = torch._neg_view(-given[negated])
+        param = torch.nn.Parameter(given["weight"])
+        param.grad = given["gradient"]
+        assert (param.is_neg() or param.grad.is_neg()) == bool(negated)
+        PLAIN["adamw"]([param], backend=backend).step()
+        results.append(param.detach().resolve_neg())
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.real_gpu
+@each(name=checks.WITH_PRODUCTS, telling=["auto"])
+def test_tf32_changes_no_bit(name):
+    checks.tf32_changes_no_bit(name, "cuda")
+
+
+@pytest.mark.real_gpu
+@pytest.mark.thorough
+def test_a_tensor_past_2_to_the_31():
+    if torch.cuda.mem_get_info()[0] < 10 * 2**30:
+        pytest.skip("it needs 10 GB of free memory on the GPU")
+    checks.a_tensor_past_2_to_the_31("cuda")
+
+
+@each(name=[x for x in ALL if x not in PLAIN], usual=only_telling)
+def test_every_option_follows_torch(name):
+    checks.follows_torch(name, F32, "cuda")
