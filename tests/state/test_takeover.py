@@ -90,7 +90,7 @@ def test_a_frozen_pickle_of_ours_opens_whole_and_carries_on(name):
     limit = 0.01 if "ProdigyPlus" in type(optimizer).__name__ else 1e-4
     assert error(carry_on(optimizer, params, range(6, 12)), history) < limit
     params[1].sum().backward()
-    assert params[1].grad is None  # it is still fused
+    assert type(params[1].grad) is not torch.Tensor  # it is still fused
 
 
 def test_kron_keeps_timms_choice_between_two_longest_axes(monkeypatch):

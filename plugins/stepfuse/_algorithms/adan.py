@@ -23,6 +23,7 @@ from stepfuse._optimizer.optimizer import Optimizer
 from stepfuse._optimizer.options import CommonOptions, Scope, option
 from stepfuse._optimizer.ranges import flag, fractions, growth, integer, non_negative, positive
 from stepfuse._optimizer.run import Group
+from stepfuse._optimizer.tensor_options import as_number
 from stepfuse._state import loading
 from stepfuse._state.loading import SavedGroup
 
@@ -80,7 +81,7 @@ class AdanAlgorithm(Algorithm):
 
     def start(self, group: Group) -> None:
         first = self.run.groups[0]
-        if group["betas"][2] != first["betas"][2]:
+        if group["betas"][2] != as_number(first["betas"][2]):
             raise OptionError("betas[2] weighs the one estimate of d, so all groups must share it.")
         # k counts steps. The first `idle` of them had nothing to learn from (see `close`).
         start = {"d": group["d0"], "gsq_weighted": 0.0, "k": 0, "idle": 0.0}
@@ -139,7 +140,7 @@ class AdanAlgorithm(Algorithm):
             t.store(p, c.keep * p - u if c.no_prox else c.keep * (p - u))
 
     def close(self, groups: Sequence[Group], totals: Totals) -> None:
-        first = self.run.groups[0]
+        first = self.cohort([0])
         d, r, idle = (scalar(first[key]) for key in ("d", "gsq_weighted", "idle"))
         beta3, step = first["betas"][2], first["k"]
         rates = [d * group["lr"] for group in groups]

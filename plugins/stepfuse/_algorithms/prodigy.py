@@ -128,7 +128,7 @@ class ProdigyAlgorithm(Algorithm):
         t.store(p, kept - c.h * (u / (v.sqrt() + c.d_eps)))
 
     def close(self, groups: Sequence[Group], totals: Totals) -> None:
-        first = self.run.groups[0]
+        first = self.cohort([0])
         now = {key: scalar(first[key]) for key in _RUNNING}
         d = now["d"]
         a = total([self._step_size(each) * x for each, x in zip(groups, totals["a"], strict=True)])
@@ -145,7 +145,7 @@ class ProdigyAlgorithm(Algorithm):
             group.update(result)
 
     def _memory(self) -> float:
-        first = self.run.groups[0]
+        first = self.cohort([0])
         return first["betas"][1] ** 0.5 if first["beta3"] is None else first["beta3"]
 
     def _step_size(self, group: Group) -> Scalar:

@@ -15,6 +15,7 @@ from stepfuse._state.loading import SavedGroup
 from .cohorts import Cohort, Memory
 from .part import Average, Part
 from .run import Group, Run
+from .tensor_options import as_number
 
 #: Each group's total of each sum that the rule adds to.
 Totals: TypeAlias = Mapping[str, list[Scalar]]
@@ -54,6 +55,11 @@ class Algorithm:
         """Some groups as one. `coefficients` and `close` are given these in place of groups."""
         return Cohort(self.run.groups, places, (SKIPPED, *self.running), self.memory)
 
+    def in_numbers(self, group: Mapping[str, Any]) -> Group:
+        """Return a copy of a group in which options that were given as tensors are numbers."""
+        options = self.run.defaults.keys()
+        return {key: as_number(x) if key in options else x for key, x in group.items()}
+
     def start(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
 
@@ -64,7 +70,7 @@ class Algorithm:
     def rate(self, group: Group) -> Any:
         """The open step's rate, for a log: a number, or a new tensor."""
         factors = (group[key] for part in self.parts for key in part.rate_factors)
-        return math.prod(factors, start=1.0) * group["lr"]
+        return math.prod(factors, start=1.0) * as_number(group["lr"])
 
     def why_momentum_is_fixed(self, group: Group) -> str | None:
         """If no scheduler may change ``betas[0]``: the rest of a sentence about the optimizer."""

@@ -18,6 +18,8 @@ from stepfuse._language import scalars
 from stepfuse._language.columns import Column, Diverges
 from stepfuse._language.scalars import Evaluator, Scalar
 
+from .tensor_options import as_number
+
 T = TypeVar("T")
 _MOST_COHORTS = _MANY = 16
 _Group = dict[str, Any]
@@ -49,7 +51,7 @@ class Cohort(dict[str, Any]):
     """The groups at ``places``, read as one. What is written to it waits for `write_back`.
 
     Where they differ, a float is a `Column` and a ``running`` value may be a vector. Any other
-    difference `Diverges`.
+    difference `Diverges`. An option that is a tensor is read as a number.
     """
 
     def __init__(
@@ -64,7 +66,7 @@ class Cohort(dict[str, Any]):
             keys = [*memory.agreed]
             rows = [*map(itemgetter(*keys), self._groups)]
             if rows.count(rows[0]) == len(rows):
-                self._read.update(zip(keys, rows[0], strict=True))
+                self._read.update(zip(keys, map(as_number, rows[0]), strict=True))
             else:
                 memory.agreed.clear()
 
@@ -72,7 +74,7 @@ class Cohort(dict[str, Any]):
         if key not in self._read:
             values = [*map(itemgetter(key), self._groups)]
             found = self._read[key] = self._merged(key, values)
-            is_option = key not in self._running and not isinstance(found, Tensor)
+            is_option = key not in self._running and key != "params"
             if len(values) > _MANY and is_option and found is values[0]:
                 self._memory.agreed.add(key)
         return self._read[key]
@@ -128,13 +130,16 @@ class Cohort(dict[str, Any]):
 
     def _merged(self, key: str, values: Sequence[Any]) -> Any:
         first = values[0]
+        is_running = key in self._running
         if all(map(is_, values, repeat(first))):
-            return first
+            return first if is_running or key == "params" else as_number(first)
         if key == "params":
             return [*chain.from_iterable(values)]
         kinds = set(map(type, values))
-        if Tensor in kinds and key in self._running:
+        if Tensor in kinds and is_running:
             return self._joined(key, values)
+        if any(issubclass(kind, Tensor) for kind in kinds):
+            return self._merged(key, [*map(as_number, values)])
         if kinds <= {tuple, list} and len(set(map(len, values))) == 1:
             return tuple(self._merged(key, each) for each in zip(*values, strict=True))
         if kinds <= {float, int, bool, str} and values.count(first) == len(values):

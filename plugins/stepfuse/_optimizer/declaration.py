@@ -15,6 +15,7 @@ from .algorithm import Algorithm
 from .options import COMMON, Option, Scope
 from .run import Group
 from .spelling import objection
+from .tensor_options import with_tensors
 
 Class = TypeVar("Class", bound=type[Any])
 
@@ -52,14 +53,17 @@ class Declaration:
         return list(filter(None, found))
 
     def checked(self, given: Mapping[str, Any], *, in_group: bool = False) -> Group:
-        """``given`` with each option in its clean form. Raises `OptionError`."""
+        """Return ``given`` with each option in its clean form, or raise `OptionError`.
+
+        A real number that is given as a tensor stays that tensor.
+        """
         # A group may be handed on from an optimizer like this one, running values and all.
         handed_on = in_group and given.get("algorithm") == self.name
         if not handed_on and (objections := self.objections(given, in_group=in_group)):
             raise OptionError("\n".join(objections))
         return {
-            key: self.options[key].check(key, value) if key in self.options else value
-            for key, value in given.items()
+            key: with_tensors(self.options[key].check(key, x), x) if key in self.options else x
+            for key, x in given.items()
         }
 
 

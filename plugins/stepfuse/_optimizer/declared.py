@@ -23,7 +23,7 @@ class Declared:
     """What each of a group's tensors will need on its next step."""
 
     def __init__(self, algorithm: Algorithm, group: Mapping[str, Any]) -> None:
-        self._algorithm, self._group = algorithm, dict(group)
+        self._algorithm, self._group = algorithm, algorithm.in_numbers(group)
         self._traced: dict[Hashable, Encoded] = {}
 
     def specs(self, entry: Entry, fullest: bool = False) -> dict[str, StateSpec]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -16,12 +17,13 @@ from stepfuse._errors import OptionError
 from stepfuse._language.trace import SKIPPED
 from stepfuse._state import checkpoint, loading, migrations
 
-from . import distributed_checkpoint, ranks, zero
+from . import distributed_checkpoint, ranks, tensor_options, zero
 from .clipping import Clipping
 from .declaration import Declaration
 from .defaults import Defaults
 from .health import Monitor
 from .hosting import Controls, Host
+from .inference import outside_inference_mode
 from .intake import Intake
 from .loader import Loader
 from .modes import Modes
@@ -42,6 +44,7 @@ class Optimizer(torch.optim.Optimizer):
     #: A host's own classes set this. A host that uses ours passes itself as ``host=``.
     _host_class: ClassVar[type[Host]] = Unattended
 
+    @outside_inference_mode
     def __init__(self, params: ParamsT, given: dict[str, Any]) -> None:
         declaration = self.declaration
         host = given.pop("host") if isinstance(given.get("host"), Host) else self._host_class()
@@ -49,8 +52,9 @@ class Optimizer(torch.optim.Optimizer):
         settings = {name: asked[name] for name in declaration.names(Scope.OPTIMIZER)}
         defaults = {name: asked[name] for name in declaration.names(Scope.GROUP, Scope.SHARED)}
         self._assemble(host, settings, asked)
-        for part in self._algorithm.parts:
-            part.resolve(defaults)
+        with tensor_options.shown_as_numbers(defaults, declaration.options):
+            for part in self._algorithm.parts:
+                part.resolve(defaults)
         super().__init__(params, defaults)
         self._show_defaults()
         self._clipping.check()
@@ -60,6 +64,7 @@ class Optimizer(torch.optim.Optimizer):
         host.constructed()
 
     @_torch.never_compiled
+    @outside_inference_mode
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update whatever still has a gradient, then close the step. Returns the closure's loss."""
@@ -72,6 +77,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     @_torch.never_compiled
+    @outside_inference_mode
     def step_param(self, p: Tensor, group: Group | None = None) -> None:
         """Update one tensor now, for a trainer with hooks of its own. Ours then give way.
 
@@ -103,6 +109,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._intake.accumulating = before
 
+    @outside_inference_mode
     def attach(
         self, *, scaler: torch.amp.GradScaler | None = None, model: nn.Module | None = None
     ) -> None:
@@ -131,29 +138,39 @@ class Optimizer(torch.optim.Optimizer):
         """The number of steps in which clipping has scaled down any gradient."""
         return self._clipping.clipped_steps
 
+    @outside_inference_mode
     def remove_hooks(self) -> None:
         """Stop updating during backward. `step` then does all the work."""
         self._intake.unhook()
 
+    @outside_inference_mode
     def zero_grad(self, set_to_none: bool = True) -> None:
         """As torch's. It also gives up a step that an exception cut short."""
         super().zero_grad(set_to_none)
         self._intake.note_zero_grad()
 
+    @outside_inference_mode
     def train(self) -> None:
-        """Put the training weights back, bit for bit. Matters only with an average.
+        """Put the training weights back, bit for bit, and let a fused backward update again.
 
         If this or `eval` fails, for want of memory say, either can be called afterwards.
         """
         self._intake.recover()
+        self._intake.evaluating = False
         self._modes.train()
 
+    @outside_inference_mode
     def eval(self) -> None:
-        """Put the weights to evaluate or save in the parameters. Matters only with an average."""
+        """Put the weights to evaluate or save in the parameters: the average, if there is one.
+
+        A fused backward then updates nothing until `train` is called.
+        """
         self._intake.recover()
         if self._host.wants_average():
+            self._intake.evaluating = True
             self._modes.eval()
 
+    @outside_inference_mode
     def add_param_group(self, param_group: Group) -> None:
         """Add parameters, with any options of their own, at any point of a run."""
         if not isinstance(param_group, dict):
@@ -170,22 +187,29 @@ class Optimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         loading.drop(param_group, *self._run.settings)
         try:
-            self._start(param_group)
+            with (
+                tensor_options.shown_as_numbers(self.defaults, self.declaration.options),
+                tensor_options.shown_as_numbers(param_group, self.declaration.options),
+            ):
+                self._start(param_group)
         except ValueError:
             self.param_groups.pop()
             raise
         self._intake.hook(param_group["params"])
 
+    @outside_inference_mode
     def state_dict(self) -> dict[str, Any]:
         """The state as tensors and plain values. As in torch, the tensors are live."""
         self._intake.prepare_to_save()
         self._monitor.report_skipped()
-        with self.register_state_dict_post_hook(lambda _, x: checkpoint.plain_form(x), True):
+        plain_form = partial(checkpoint.plain_form, options=self.declaration.options)
+        with self.register_state_dict_post_hook(lambda _, x: plain_form(x), True):
             saved = super().state_dict()
         if _torch.distributed_checkpoint_is_calling():
             distributed_checkpoint.make_uniform(self._algorithm, saved)
         return saved
 
+    @outside_inference_mode
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take a copy of saved state, with its dtypes kept, on each parameter's device.
 
@@ -194,7 +218,7 @@ class Optimizer(torch.optim.Optimizer):
         in, so call `train` before training on.
         """
         states: dict[Tensor, Any] = {}
-        before = {"state": self.state, "param_groups": self.param_groups}
+        before: dict[str, Any] = {"state": self.state, "param_groups": self.param_groups}
         defaults, replaced = dict(self.defaults), dict(self.param_groups[0])
 
         # torch would cast the state to each parameter's dtype, so it gets the groups alone.
@@ -220,6 +244,9 @@ class Optimizer(torch.optim.Optimizer):
                 super().load_state_dict(state_dict)
             self._modes.note_load()
             self._host.loaded(replaced)
+            tensor_options.refill(
+                before["param_groups"], self.param_groups, self.declaration.options
+            )
         except BaseException:
             if self.state is not before["state"]:
                 self.defaults.update(defaults)
@@ -227,6 +254,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._modes.note_load(undone=True)
             raise
 
+    @outside_inference_mode
     def __getstate__(self) -> dict[str, Any]:
         self._intake.prepare_to_save()
         # pickle writes the whole of a stack for each view of it.
@@ -234,6 +262,7 @@ class Optimizer(torch.optim.Optimizer):
         pickled = {"defaults": dict(self.defaults), "state": state, "param_groups": groups}
         return {**pickled, migrations.PICKLED_SETTINGS: dict(self._run.settings)}
 
+    @outside_inference_mode
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch calls this from load_state_dict too, where the hooks must stay.
         settings = migrations.take_settings(state) if migrations.PICKLED_SETTINGS in state else None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepfuse._torch import is_sharded
+from .stacks import standalone
 
 # Stands for an option that is a function, which safe loading could not read back.
 FUNCTION = "<function>"
@@ -31,19 +31,6 @@ def copied(entry: Any, device: torch.device) -> Any:
     return map_tensors(entry, lambda tensor: tensor.detach().to(device, copy=True))
 
 
-def standalone(view: Tensor) -> Tensor:
-    """The same memory under a storage of its own, so that saving it leaves its stack out."""
-    if is_sharded(view):
-        return view
-    storage = view.untyped_storage()
-    if view.is_meta or storage.nbytes() == view.nbytes or not view.is_contiguous():
-        return view
-    start = int(view.storage_offset()) * view.element_size()
-    return view.new_empty(0).set_(
-        storage[start : start + view.nbytes], 0, view.shape, view.stride()
-    )
-
-
 def unstacked(
     state: Mapping[Tensor, Any], groups: list[dict[str, Any]]
 ) -> tuple[dict[Tensor, Any], list[dict[str, Any]]]:
@@ -55,22 +42,27 @@ def unstacked(
 
 
 def plain(value: Any) -> Any:
+    """Return a group's value with numbers in place of tensors."""
+    if isinstance(value, tuple):
+        return tuple(x.item() if isinstance(x, Tensor) else x for x in value)
     return value.tolist() if isinstance(value, Tensor) and value.ndim <= 1 else value
 
 
-def saved_group(group: Mapping[str, Any]) -> dict[str, Any]:
-    def saved(value: Any) -> Any:
+def saved_group(group: Mapping[str, Any], options: Container[str]) -> dict[str, Any]:
+    def saved(key: str, value: Any) -> Any:
+        if key in options and isinstance(value, Tensor):
+            return value.item()
         if isinstance(value, torch.dtype):  # which torch.distributed.checkpoint cannot gather
             return str(value)
         return FUNCTION if callable(value) else plain(value)
 
-    return {key: saved(value) for key, value in group.items()}
+    return {key: saved(key, value) for key, value in group.items()}
 
 
-def plain_form(saved: Mapping[str, Any]) -> dict[str, Any]:
+def plain_form(saved: Mapping[str, Any], options: Container[str]) -> dict[str, Any]:
     """What `state_dict` returns, from what torch's does."""
     return {
         "state": map_tensors(saved["state"], standalone),
-        "param_groups": [saved_group(group) for group in saved["param_groups"]],
+        "param_groups": [saved_group(group, options) for group in saved["param_groups"]],
         STEPPED: sorted(key for key, entry in saved["state"].items() if entry),
     }

@@ -15,7 +15,7 @@ from stepfuse._language.trace import SKIPPED
 from stepfuse._language.values import Shape
 from stepfuse._torch import local
 
-from . import checkpoint
+from . import checkpoint, names
 
 # The entries of a parameter's state: a tensor's shape, a list of shapes, or None for a counter.
 Shapes = dict[str, Shape | list[Shape] | None]
@@ -51,15 +51,15 @@ class SavedGroup:
 def paired(
     saved: Any, own_groups: list[dict[str, Any]], asked: Mapping[str, Any]
 ) -> list[SavedGroup]:
-    """Match saved groups and tensors to the optimizer's own, by position."""
+    """Match saved groups and tensors to the optimizer's own: by name, or else by position."""
     if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
         raise ValueError(
             "This is not an optimizer's state, which has the keys 'state' and 'param_groups'. "
             f"Its first keys are {list(saved)[:4]}. Pass what optimizer.state_dict() returned."
         )
+    saved_groups = names.in_own_order(saved["param_groups"], own_groups)
     sizes, own_sizes = (
-        [len(group.get("params", ())) for group in groups]
-        for groups in (saved["param_groups"], own_groups)
+        [len(group.get("params", ())) for group in groups] for groups in (saved_groups, own_groups)
     )
     if sizes != own_sizes:
         raise ValueError(
@@ -82,7 +82,7 @@ def paired(
                 if saved["state"].get(key)
             ],
         )
-        for group, own in zip(saved["param_groups"], own_groups, strict=True)
+        for group, own in zip(saved_groups, own_groups, strict=True)
     ]
 
 
@@ -114,6 +114,8 @@ def complete(
                     "the constructor before loading it."
                 )
             values[key] = saved.own[key]
+        elif key == "lr" and isinstance(value, list) and len(value) == 1:
+            values[key] = value[0]  # torch takes any tensor of one element
         elif key in checks and key != "lr":  # a schedule may end a hair below 0
             values[key] = checks[key](key, value)
     for key in needed({**saved.own, **values}):

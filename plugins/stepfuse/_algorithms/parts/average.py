@@ -14,6 +14,7 @@ from stepfuse._language.scalars import Scalar, scalar, where
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
 from stepfuse._optimizer.run import Group
+from stepfuse._optimizer.tensor_options import as_number
 
 
 class Mixing(NamedTuple):
@@ -36,7 +37,7 @@ def mixing(group: Group, h: Scalar, rescale: float = 0) -> Mixing:
 
 def lean(group: Group) -> float:
     """The average is ``y - lean * (z - y)``."""
-    return 1 / group["betas"][0] - 1
+    return 1 / as_number(group["betas"][0]) - 1
 
 
 def z_state(t: Trace) -> Value:

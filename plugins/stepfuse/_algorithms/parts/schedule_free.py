@@ -150,7 +150,9 @@ class ScheduleFree(Average):
         return torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms[1:] else norms[0]
 
     def _warn_of_new_momentum(self, group: Group) -> None:
-        if self._momenta and group["betas"][0] not in self._momenta:  # a pickle's are not known
+        if (
+            self._momenta and float(group["betas"][0]) not in self._momenta
+        ):  # a pickle's are not known
             self._momenta.clear()
             warnings.warn(
                 f"{self.run.name} finds its average through betas[0], and betas[0] has changed "
@@ -184,7 +186,7 @@ def _training_point(piece: Piece, x: Tensor, group: Group) -> Tensor:
     if piece.is_offset("z"):
         y = wide.add(z, alpha=lean(group))
     else:
-        y = wide.lerp(z, 1 - group["betas"][0])
+        y = wide.lerp(z, 1 - float(group["betas"][0]))
     nearest = y.to(x.dtype)
     correction = piece.corrected(nearest) - nearest
     return torch.where(x == 0, x, (y - correction).to(x.dtype))

@@ -54,7 +54,7 @@ class StepSize(Part):
         # A ceiling is what one adds on resuming a run whose d went too far, so it is not replaced.
         if (d_max := saved.own["d_max"]) is not None:
             values = saved.values
-            values["d_max"] = d_max
+            d_max = values["d_max"] = float(d_max)
             for key in values.keys() & {"d", "d_prev", "d0"}:
                 values[key] = min(values[key], d_max)
 

@@ -89,7 +89,7 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
     def rate(self, group: Group) -> Any:
         if not self._takes_mean_d(group):
             return super().rate(group)
-        return group["lr"] * len(self.run.groups) / sum(1 / x["d"] for x in self.run.groups)
+        return float(group["lr"]) * len(self.run.groups) / sum(1 / x["d"] for x in self.run.groups)
 
     def _takes_mean_d(self, group: Group) -> bool:
         groups = self.run.groups
@@ -110,7 +110,7 @@ class ProdigyScheduleFreeAlgorithm(Algorithm):
         return known["mean d"]
 
     def close(self, groups: Sequence[Group], totals: Totals) -> None:
-        first = self.run.groups[0]
+        first = self.cohort([0])
         for group, moved in zip(groups, totals["moved"], strict=True):
             group["effective_lr"] = group["lr"]
             if group["use_schedulefree"]:
