@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepfuse._optimizer.host import Controls, Declaration, Host, OptionError
+from stepfuse._optimizer.host import ADAM_SIZED, Controls, Declaration, Host, OptionError
 
 from . import _arguments, _bitsandbytes, _report, _scheduling
 from ._averaging import Averaging
@@ -18,6 +18,8 @@ from ._patches import Patch
 from ._resuming import Resuming
 from ._trackers import Trackers
 from ._trainer import Trainer
+
+_KOHYAS_DEFAULT_RATE = 2e-6
 
 
 class Kohya(Host):
@@ -37,7 +39,7 @@ class Kohya(Host):
         self._refuse_trainer_settings(options, declaration)
         self._refuse_kohyas_fused_pass()
         self._given = tuple(options)
-        if trainer.setting("blocks_to_swap") and not trainer.setting("network_module"):
+        if trainer.setting("blocks_to_swap") and not trainer.trains_lora:
             # A block is swapped out as soon as its backward ends, so no update may wait.
             options["bucket_size"] = 1
         return options
@@ -56,11 +58,12 @@ class Kohya(Host):
         self._trackers = Trackers(controls, self.trainer)
 
     def constructed(self) -> None:
+        self._refuse_kohyas_default_rate()
         self._fusing.join_the_loop()
         _scheduling.restore_scheduler(self.controls, self.trainer)
         _report.warn_of_settings(self.controls, self.trainer)
         self._resuming.join_the_loop()
-        if hasattr(self.trainer.accelerator, "accumulate"):
+        if self.trainer.accelerator is not None:
             self._join_the_loop()
 
     def admits(self, param: Tensor) -> bool:
@@ -69,7 +72,8 @@ class Kohya(Host):
     def stepped(self) -> None:
         self._steps += 1
         if self._steps == 1:
-            _report.summarise(self.controls, self.trainer, self._fusing.obstacle)
+            self._averaging.require_a_way_to_switch()
+            _report.summarise(self.controls, self.trainer, self._fusing.why_unfused())
         elif self._steps == 2:  # by now a whole iteration has run
             for patch in self._patches:
                 patch.report_if_unused()
@@ -86,30 +90,42 @@ class Kohya(Host):
 
     def _join_the_loop(self) -> None:
         self._optimizer = self.controls.optimizer  # kept, now that the trainer may call us back
-        at_stake = {
-            "Saved weights will not be the average": self._averaging.falls_to_us,
-            "A new rate or a second optimizer will not resume": self.trainer.setting("resume"),
-        }
-        consequence = ". ".join(text for text, applies in at_stake.items() if applies)
+        self._patches = self._averaging.join_the_loop()
+        consequence = "A new rate or a second optimizer will not resume"
         patch = Patch("accumulate", self.trainer.folder, consequence)
         patch.apply(self.trainer.accelerator, self._iteration)
-        self._patches = [*([patch] if consequence else []), *self._averaging.join_the_loop()]
+        if self.trainer.setting("resume"):
+            self._patches.append(patch)
         self._inversion.join_the_loop()
 
     @contextmanager
     def _iteration(self, accumulate: Any, *models: Any) -> Iterator[None]:
         """Every script runs its forward, backward and step inside ``accumulate``."""
         self._resuming.begin_iteration()
-        self._averaging.begin_iteration()
-        with accumulate(*models):
-            yield
-        self._inversion.end_iteration()
-        self._averaging.end_iteration()
+        with self._averaging.iteration(models):
+            with accumulate(*models):
+                yield
+            self._inversion.end_iteration()
+
+    def _refuse_kohyas_default_rate(self) -> None:
+        """A small rate that was typed draws a warning. This one was not chosen at all."""
+        groups = self.controls.optimizer.param_groups
+        is_default = self.trainer.setting("learning_rate") == _KOHYAS_DEFAULT_RATE
+        if is_default and "d" in groups[0] and all(x["lr"] < ADAM_SIZED for x in groups):
+            raise OptionError(
+                f"{self.controls.optimizer.declaration.name} finds its own step size, and Kohya's "
+                f"default learning_rate of {_KOHYAS_DEFAULT_RATE:g} multiplies it, so nothing "
+                "would be learnt. Set learning_rate, and unet_lr and text_encoder_lr if you use "
+                "them, to 1."
+            )
 
     def _refuse_kohyas_fused_pass(self) -> None:
         """sd-scripts refuses this itself. musubi-tuner would run its Adafactor on our groups."""
         trainer = self.trainer
-        if trainer.setting("fused_backward_pass") and trainer.mentions("patch_adafactor_fused"):
+        # The LoRA scripts have no fused pass, and ignore the setting.
+        is_fine_tune = trainer.accelerator is not None and not trainer.trains_lora
+        has_fused_pass = is_fine_tune or trainer.mentions("patch_adafactor_fused")
+        if trainer.setting("fused_backward_pass") and has_fused_pass:
             raise OptionError(
                 f"With fused_backward_pass, {trainer.script} replaces the optimizer's step with "
                 'its own Adafactor. Drop that setting and add "fused_back_pass=True" to '

@@ -16,19 +16,24 @@ from ._report import logger
 from ._trainer import Trainer, accelerate_state, is_accumulating
 
 _LITTLE_GAIN = "A LoRA gains little from fusing, so you can drop fused_back_pass=True"
+_KOHYAS_HOOKS = ("fused_optimizer_groups", "blockwise_fused_optimizers")
 
 
 class Fusing:
     def __init__(self, controls: Controls, trainer: Trainer) -> None:
         self._controls, self._trainer = controls, trainer
         self._ranks: int | None = None
-        #: Why fusing was asked for and turned off, if it was.
-        self.obstacle: str | None = None
+        self._why_turned_off: str | None = None
         #: The LoRA trainers go round DDP and average by hand, as `admits` then does.
-        self.averages_by_hand = bool(trainer.setting("network_module"))
+        self.averages_by_hand = trainer.trains_lora
 
     def join_the_loop(self) -> None:
+        was_asked_for = self._controls.is_fused
         self._check()
+        if self._controls.is_fused:
+            _explain_empty_metrics(self._trainer)
+        elif not was_asked_for:
+            _warn_of_swapping(self._trainer, 'Add "fused_back_pass=True" to optimizer_args')
         if (accelerator := self._trainer.accelerator) is None:
             return
         for model in self._trainer.prepared_models:
@@ -52,6 +57,11 @@ class Fusing:
             param.grad.div_(self._ranks)
         return True
 
+    def why_unfused(self) -> str | None:
+        """Return what turned fusing off, or what would in a fine-tune that did not ask for it."""
+        trainer = self._trainer
+        return self._why_turned_off or (None if trainer.trains_lora else obstacle(trainer))
+
     def _check(self) -> None:
         if self._controls.is_fused and (reason := obstacle(self._trainer)):
             self._fall_back(reason)
@@ -60,9 +70,10 @@ class Fusing:
             self._controls.clip_to(limit if self._controls.is_fused else 0)
 
     def _fall_back(self, reason: str) -> None:
-        self.obstacle = reason
+        self._why_turned_off = reason
         self._controls.optimizer.remove_hooks()
         logger.warning("Not fusing, so steps are ordinary ones: %s.", reason)
+        _warn_of_swapping(self._trainer, "Change that, so that fused_back_pass=True applies")
 
     def _prepare(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         model = prepare(*args, **kwargs)
@@ -93,23 +104,62 @@ def obstacle(trainer: Trainer) -> str | None:
     """Why the step will not be fused, and what to change."""
     state = accelerate_state()
     precision = state.mixed_precision if state else trainer.setting("mixed_precision")
-    if trainer.setting("network_module"):
+    if trainer.accelerator is not None and not hasattr(trainer.args, "max_grad_norm"):
+        return "the script's max_grad_norm was not found, so a fused step could not clip as it does"
+    if trainer.trains_lora:
         if norm := trainer.setting("max_grad_norm"):
             return f"max_grad_norm={norm} is exact only after backward. {_LITTLE_GAIN}"
         if precision == "fp16":
             return f"mixed_precision=fp16 skips a whole step only after backward. {_LITTLE_GAIN}"
+        if names := _gradient_logging(trainer):
+            return f"{names[0]} reads the gradients after backward. {_LITTLE_GAIN}"
     elif state and trainer.accelerator is None and (precision == "fp16" or state.num_processes > 1):
         return (
             "fp16 and several GPUs need the script's accelerator, which was not found. Make it "
-            "before the optimizer, in a variable of that name, to fuse"
+            "before the optimizer to fuse"
         )
     if trainer.setting("deepspeed") or (state and state.distributed_type == "DEEPSPEED"):
         return "DeepSpeed runs backward and the step itself. Turn deepspeed off to fuse"
     if state and state.distributed_type == "FSDP":
         return "accelerate's FSDP replaces the optimizer's parameters. Turn it off to fuse"
-    for name in ("fused_optimizer_groups", "blockwise_fused_optimizers"):
+    for name in _KOHYAS_HOOKS:
         if trainer.setting(name):
             return f"{name} installs hooks of its own. Drop {name} to fuse"
     if any(item.strip().startswith("ggpo_") for item in trainer.setting("network_args", ())):
         return "GGPO reads the gradients after backward. Drop ggpo_* from network_args to fuse"
     return None
+
+
+def _gradient_logging(trainer: Trainer) -> list[str]:
+    """Return the settings that ask to log gradients, such as musubi-tuner's log_grad_metrics."""
+    gradients, logging = {"grad", "grads", "gradient", "gradients"}, {"log", "metrics", "stats"}
+    return trainer.settings_about(gradients, logging)
+
+
+def _explain_empty_metrics(trainer: Trainer) -> None:
+    """Say which curves are lost, where that is no reason to give up fusing."""
+    lost = [f"what {name} reads from them" for name in _gradient_logging(trainer)]
+    is_logged = trainer.setting("logging_dir") or trainer.setting("log_with")
+    # FLUX's LoRA has this curve unasked, except under scale_weight_norms.
+    has_curve = hasattr(trainer.network, "update_grad_norms")
+    if is_logged and has_curve and not trainer.setting("scale_weight_norms"):
+        lost.append("norm/avg_grad_norm")
+    if lost:
+        logger.warning(
+            "A fused step frees the gradients during backward, so the trackers will not get %s. "
+            "They get the global norm as grad_norm. For the rest, drop fused_back_pass=True.",
+            " or ".join(lost),
+        )
+
+
+def _warn_of_swapping(trainer: Trainer, remedy: str) -> None:
+    """For an optimizer that is not fused. A LoRA or a ControlNet swaps only frozen blocks."""
+    swaps_trained_blocks = not (trainer.trains_lora or "control_net" in trainer.script)
+    steps_in_backward = any(map(trainer.setting, _KOHYAS_HOOKS))
+    if trainer.setting("blocks_to_swap") and swaps_trained_blocks and not steps_in_backward:
+        logger.warning(
+            "With blocks_to_swap and no fusing, all gradients stay on the GPU, and the swapped "
+            "blocks are updated on the CPU after a blocking copy, which is slow. %s: each block "
+            "is then updated on the GPU, where its optimizer state stays.",
+            remedy,
+        )

@@ -41,7 +41,8 @@ def main() -> None:
     elif not script.is_file() or not importlib.util.find_spec("musubi_tuner"):
         sys.exit(
             f"{script} is not a script in an sd-scripts folder, nor one of an installed "
-            f"musubi-tuner.\n{_USAGE}"
+            f"musubi-tuner. If it is a trainer of another layout, run it without the launcher. "
+            f"{_WITHOUT_IT}.\n{_USAGE}"
         )
     else:
         owners = [_musubi_trainer()]

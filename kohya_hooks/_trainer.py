@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepfuse._optimizer.host import Caller, callers
+from stepfuse._optimizer.host import Caller, callers, calling_object
 
-# Scripts known to save and sample only when their settings say so, and at an epoch's end.
-_RECOGNISED = {
-    "anima_train.py",
-    "anima_train_control_net_lllite.py",
-    "fine_tune.py",
-    "flux_train.py",
-    "flux_train_control_net.py",
-    "lumina_train.py",
-    "sd3_train.py",
-    "sdxl_train.py",
-    "sdxl_train_control_net.py",
-    "sdxl_train_control_net_lllite.py",
-    "sdxl_train_control_net_lllite_old.py",
-    "sdxl_train_leco.py",
-    "train_control_net.py",
-    "train_db.py",
-    "train_leco.py",
-    "train_network.py",
-    "train_textual_inversion.py",
-    "train_textual_inversion_XTI.py",
-}
-_PERIODS = ("save_every_n_steps", "sample_every_n_steps")
+LIMIT_NORMS = "apply_max_norm_regularization"
+_Test = Callable[[Any], bool]
 
 
 @dataclass(frozen=True)
@@ -39,24 +21,40 @@ class Trainer:
 
     args: Any = None
     accelerator: Any = None
-    network: Any = None
+    network: Any = None  # only if it can limit its weights' norms
     loop: Caller | None = None  # the function that holds the training loop
 
     @classmethod
     def find(cls) -> Trainer:
-        found = cls()
-        for caller in callers():
-            args = caller.peek("args")
-            if hasattr(args, "optimizer_type") or hasattr(args, "max_grad_norm"):
-                accelerator, network = caller.read("accelerator", "network")
-                if accelerator is not None:
-                    return cls(args, accelerator, network, caller)
-                found = found if found.args else cls(args)
-        return found
+        """Look under Kohya's names for these objects, and then under any other, as in a fork."""
+        stack = list(callers())
+        args = _named(stack, "args", _is_settings)
+        accelerator = None
+        if accelerate_state() is not None:
+            args = args or _unnamed(stack, _is_kohyas_settings)
+            accelerator = _named(stack, "accelerator", _is_accelerator)
+            accelerator = accelerator or _unnamed(stack, _is_accelerator)
+        # With no accelerator to go by, the outermost holder of the settings is the script.
+        if (loop := accelerator or _named(stack[::-1], "args", _is_settings) or args) is None:
+            return cls()
+        network = _named([loop.holder], "network", _is_network)
+        network = network or _unnamed([loop.holder], _is_network)
+        loop.holder.read()  # drops the copy of its variables that looking has left
+        return cls(
+            args and args.value,
+            accelerator and accelerator.value,
+            network and network.value,
+            loop.holder,
+        )
 
     def setting(self, name: str, default: Any = None) -> Any:
         value = getattr(self.args, name, None)
         return default if value is None else value
+
+    def settings_about(self, *kinds: set[str]) -> list[str]:
+        """Return the settings that are on, and whose names have a word of each kind."""
+        given = (name for name, value in getattr(self.args, "__dict__", {}).items() if value)
+        return [name for name in given if all(kind & set(name.split("_")) for kind in kinds)]
 
     def mentions(self, name: str) -> bool:
         return self.loop is not None and self.loop.mentions(name)
@@ -87,31 +85,58 @@ class Trainer:
         return Path(self.loop.file if self.loop else "").resolve().parent
 
     @property
-    def runs_kohyas_loop(self) -> bool:
-        """Whether it is a script that saves by Kohya's settings, known to us or not."""
-        return self.script in _RECOGNISED or hasattr(self.args, "save_every_n_steps")
-
-    @property
-    def calls_eval(self) -> bool:
-        return self.mentions("optimizer_eval_fn")
-
-    @property
     def inverts_text(self) -> bool:
         return "textual_inversion" in self.script or self.mentions("index_no_updates")
 
-    def may_read_weights(self, steps_ahead: int = 0) -> bool:
-        """False only if no save or sample can follow the step that has just been made."""
-        if self.script not in _RECOGNISED:
-            return True
-        (step,) = self.variables("global_step")
-        if not isinstance(step, int) or not all(hasattr(self.args, name) for name in _PERIODS):
-            return True
-        step += steps_ahead
-        if any((period := self.setting(name)) and step % period == 0 for name in _PERIODS):
-            return True
-        # A script that calls eval() does so again at the end of an epoch.
-        last = self.accelerator.gradient_state.end_of_dataloader
-        return not self.calls_eval and (last or step >= self.setting("max_train_steps", 0))
+    @property
+    def trains_lora(self) -> bool:
+        return bool(self.setting("network_module"))
+
+    def saves_weights(self) -> bool:
+        """Whether this is a whole training script, and not a trial. Ask during a step."""
+        is_accelerated = (self.accelerator or calling_object("accelerate.optimizer")) is not None
+        return is_accelerated or bool(self.setting("output_dir"))
+
+
+class _Found(NamedTuple):
+    value: Any
+    holder: Caller
+
+
+def _named(stack: list[Caller], name: str, fits: _Test) -> _Found | None:
+    """Return the nearest variable of this name that fits."""
+    return next((_Found(value, x) for x in stack if fits(value := x.peek(name))), None)
+
+
+def _unnamed(stack: list[Caller], fits: _Test) -> _Found | None:
+    """Return the nearest object that fits, in any variable or in an attribute of ``self``."""
+    for caller in stack:
+        attributes = getattr(caller.peek("self"), "__dict__", {})
+        for value in (*caller.values(), *attributes.values()):
+            if not issubclass(type(value), type) and fits(value):
+                return _Found(value, caller)
+    return None
+
+
+def _has(value: Any, name: str) -> bool:
+    """Like ``hasattr``, but runs none of an unknown object's code."""
+    return inspect.getattr_static(value, name, _has) is not _has
+
+
+def _is_settings(value: Any) -> bool:
+    return hasattr(value, "optimizer_type") or hasattr(value, "max_grad_norm")
+
+
+def _is_kohyas_settings(value: Any) -> bool:
+    return _has(value, "optimizer_type") and _has(value, "optimizer_args")
+
+
+def _is_accelerator(value: Any) -> bool:
+    return issubclass(type(value), sys.modules["accelerate"].Accelerator)
+
+
+def _is_network(value: Any) -> bool:
+    return _has(value, LIMIT_NORMS)
 
 
 def accelerate_state() -> Any:

@@ -107,6 +107,13 @@ def _assert_is_average(tails, seen, step):
     assert moved.any()
 
 
+def assert_saved_the_average(folder, steps):
+    """``steps`` has the step at which each file was saved, by the file's name."""
+    for name, step in steps.items():
+        weights = load_file(folder / f"{name}.safetensors").values()
+        _assert_is_average(_tails(x for x in weights if x.numel() >= _TAIL), seen_in(folder), step)
+
+
 def travel(install, script, root, flags, *, curve, flag=False, lacks=(), prompt=""):
     """An epoch has four steps. ``flag``: fuse by ``--fused_backward_pass``, under the launcher.
 
@@ -117,12 +124,12 @@ def travel(install, script, root, flags, *, curve, flag=False, lacks=(), prompt=
     if "samples" not in lacks:
         (root / "prompts.txt").write_text(f"thing --w 64 --h 64 --s 1 --d 1 {prompt}")
         periods += f" --sample_every_n_steps 5 --sample_prompts {root}/prompts.txt"
-    run(install, script, plain, f"{periods} --logging_dir {plain}/logs {flags} {OPTIMIZER}")
+    logs = f"{periods} --logging_dir {plain}/logs"
+    output = run(install, script, plain, f"{logs} {flags} {OPTIMIZER}")
+    assert ("after every step" in output) == ("textual_inversion" in script.name)
     seen = seen_in(plain)
-    for name, step in (("out-step00000003", 3), ("out-000001", 4), ("out", 6)):
-        if step != 4 or "epochs" not in lacks:
-            weights = load_file(plain / f"{name}.safetensors").values()
-            _assert_is_average(_tails(x for x in weights if x.numel() >= _TAIL), seen, step)
+    epoch = {} if "epochs" in lacks else {"out-000001": 4}
+    assert_saved_the_average(plain, {"out-step00000003": 3, **epoch, "out": 6})
     assert list(seen["samples"]) == ([] if "samples" in lacks else [5])
     for step, tails in seen["samples"].items():
         _assert_is_average(tails, seen, step)

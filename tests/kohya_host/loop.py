@@ -3,7 +3,9 @@
 import argparse
 import ast
 import importlib
+import inspect
 import math
+import re
 import types
 
 import torch
@@ -59,6 +61,7 @@ def settings(name="ProdigyPlusScheduleFree", *more_args, **changes):
         fused_backward_pass=False,
         optimizer_per_group=False,  # as under fused_optimizer_groups
         forgets_train=False,
+        unannounced_save=None,  # a step at which state_dict() is taken, with no call of eval()
         group_names=("textencoder", "unet"),
         save_state=None,
         resume=None,
@@ -191,6 +194,8 @@ def _train(args, calls_eval):
                 if args.save_every_n_steps and global_step % args.save_every_n_steps == 0:
                     run.saved[global_step] = weights()
                 train_fn()
+                if global_step == args.unannounced_save:
+                    run.saved[global_step] = [x.clone() for x in network.state_dict().values()]
                 run.losses.append(loss.item())
                 names = zip(lr_descriptions, raw.param_groups, strict=False)
                 rates = {f"lr/{name}": group["lr"] for name, group in names}
@@ -232,22 +237,29 @@ def _invert(args, masked):
     return run
 
 
-def _run_as(script, function, hidden, *given):
-    """As if ``function`` stood in ``script``, and had no variable with the name ``hidden``."""
-    names = tuple("nothing" if name == hidden else name for name in function.__code__.co_varnames)
-    code = function.__code__.replace(co_filename=script, co_varnames=names)
+def _run_as(script, function, edits, *given):
+    """As if ``function`` stood in ``script``, with each key of ``edits`` replaced by its value."""
+    source = "\n".join(map(inspect.getsource, (get_optimizer, function)))
+    for old, new in edits.items():
+        source, count = re.subn(rf"(?<!\w){re.escape(old)}(?!\w)", new, source)
+        assert count, old
+    scope = dict(globals())
+    exec(compile(source, script, "exec"), scope)
     try:
-        return types.FunctionType(code, globals())(*given)
+        return scope[function.__name__](*given)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
         GradientState._reset_state()
 
 
-def train(args, script="train_network.py", calls_eval=True):
+def train(args, script="train_network.py", calls_eval=True, edits=None):
     """Run the loop as if it stood in ``script``, with or without Kohya's calls to ``eval()``."""
-    return _run_as(script, _train, None if calls_eval else "optimizer_eval_fn", args, calls_eval)
+    edits = ({} if calls_eval else {"optimizer_eval_fn": "nothing"}) | (edits or {})
+    return _run_as(script, _train, edits, args, calls_eval)
 
 
 def invert(args, script="train_textual_inversion.py", names_mask=True, masked=False):
     """``masked``: the trainer itself zeroes the gradients of the rows that it puts back."""
-    return _run_as(script, _invert, None if names_mask else "index_no_updates", args, masked)
+    return _run_as(
+        script, _invert, {} if names_mask else {"index_no_updates": "rows"}, args, masked
+    )

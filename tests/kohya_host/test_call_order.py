@@ -9,7 +9,7 @@ import cases
 import kohya_hooks
 from cases import assert_same
 from forking import ranks_on_loopback, run_ranks
-from loop import SETTINGS, settings, train
+from loop import SETTINGS, Network, settings, train
 
 each_name = pytest.mark.parametrize("name", SETTINGS)
 each_kind_of_script = pytest.mark.parametrize(
@@ -45,6 +45,8 @@ def test_learns_and_fused_saves_the_same_bits(name, changes):
         ({"deepspeed": True}, "Turn deepspeed off"),
         ({"fused_optimizer_groups": 2}, "Drop fused_optimizer_groups"),
         ({"network_args": ["ggpo_sigma=0.03"]}, "Drop ggpo_*"),
+        ({"log_grad_metrics": True}, "log_grad_metrics reads the gradients"),
+        ({"log_gradient_histograms": 10}, "log_gradient_histograms reads the gradients"),
     ],
 )
 def test_where_fusing_would_change_the_result_it_falls_back_and_says_so(changes, advice, caplog):
@@ -212,6 +214,52 @@ def test_with_block_swapping_no_update_waits_in_a_bucket():
     params[1].sum().backward()
     assert not torch.equal(params[1], before)
     optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "is_warned"),
+    [
+        ("flux_train.py", {}, True),
+        ("zimage_train.py", {}, True),
+        ("flux_train.py", {"optimizer_args": ["momentum=0.9", FUSED], "deepspeed": True}, True),
+        ("flux_train.py", {"optimizer_args": ["momentum=0.9", FUSED]}, False),
+        ("flux_train.py", {"blocks_to_swap": 0}, False),
+        ("flux_train.py", {"blockwise_fused_optimizers": True}, False),
+        ("flux_train_control_net.py", {}, False),
+        ("train_network.py", {"network_module": "networks.lora"}, False),
+    ],
+)
+def test_updates_on_the_cpu_are_announced_before_any_step(script, changes, is_warned, caplog):
+    common = {"blocks_to_swap": 2, "network_module": None, "max_train_steps": 0}
+    train(settings("NAG", **common | changes), script)
+    told = [x for x in caplog.messages if "updated on the CPU" in x and FUSED in x]
+    assert len(told) == is_warned
+
+
+@pytest.mark.parametrize(
+    ("changes", "lost"),
+    [
+        ({"log_with": "wandb"}, "norm/avg_grad_norm"),
+        ({"log_grad_metrics": True, "network_module": None}, "what log_grad_metrics reads"),
+        ({}, None),
+    ],
+)
+def test_a_curve_that_fusing_empties_is_named(changes, lost, caplog, monkeypatch):
+    monkeypatch.setattr(Network, "update_grad_norms", list, raising=False)  # as FLUX's LoRA has
+    assert train(settings("NAG", FUSED, **changes)).optimizer.controls.is_fused
+    assert [lost in message for message in caplog.messages] == [True] * bool(lost)
+
+
+@pytest.mark.parametrize("name", ["AutoScheduleFree", PRODIGY, "Prodigy", "DAdaptAdan"])
+def test_kohyas_default_rate_is_refused_where_it_would_learn_nothing(name):
+    with pytest.raises(ValueError, match="default learning_rate of 2e-06.* to 1"):
+        train(settings(name, learning_rate=2e-6))
+
+
+def test_kohyas_default_rate_runs_with_adamw_or_beside_a_groups_rate_of_1():
+    for args in (settings("AdamW"), settings(lora_plus=1 / 2e-6)):
+        args.learning_rate = 2e-6
+        assert train(args).final[-1].any()
 
 
 def test_one_summary_and_no_warning_for_a_sound_run(caplog):

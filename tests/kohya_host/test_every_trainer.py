@@ -192,6 +192,18 @@ def test_the_rates_are_logged_as_under_the_old_type(theirs, ours, tmp_path):
         assert logged[1]["lr/unet"] == pytest.approx(logged[0]["lr/unet"], rel=1e-3, abs=0)
 
 
+def test_the_one_curve_that_a_fused_flux_lora_loses_is_named(tmp_path):
+    script, flags = prepared("flux_train_network", tmp_path)
+    curves = []
+    for fused in (False, True):
+        folder = tmp_path / str(fused)
+        more = f"--max_train_steps 2 --logging_dir {folder}/logs {journey.OPTIMIZER}"
+        output = journey.run(install, script, folder, f"{flags} {more} fused_back_pass={fused}")
+        curves.append(journey.curves_in(folder).keys())
+    assert curves[0] - curves[1] == {"norm/avg_grad_norm"}
+    assert "will not get norm/avg_grad_norm" in output
+
+
 def test_the_last_line_for_a_wrong_type_names_the_right_one(tmp_path):
     script, flags = prepared("train_network", tmp_path)
     flags += " --optimizer_type kohya_hooks.Auto"

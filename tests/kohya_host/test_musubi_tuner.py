@@ -85,6 +85,38 @@ def test_without_the_launcher_the_flag_is_refused_with_both_fixes(name, tmp_path
     assert f"python -m kohya_hooks {name}.py" in output.splitlines()[-1]
 
 
+def test_the_gradient_metrics_of_a_fused_lora_are_those_of_an_unfused_one(tmp_path):
+    if "log_grad_metrics" not in (ROOT / "src/musubi_tuner/training/parser_common.py").read_text(
+        "utf-8"
+    ):
+        pytest.skip("MUSUBI_TUNER is older than --log_grad_metrics")
+    run, curves = runner("zimage_train_network", tmp_path), []
+    for fused in (False, True):
+        flags = f"--log_grad_metrics --logging_dir {tmp_path}/{fused}/logs {chosen('AdamW')}"
+        output = run(str(fused), f"{flags} fused_back_pass={fused}")
+        logged = journey.curves_in(tmp_path / str(fused))
+        curves.append([logged[f"grad/{name}"] for name in ("norm", "mean_norm", "max")])
+    assert curves[0] == curves[1]
+    assert [len(curve) for curve in curves[1]] == [6] * 3
+    assert "log_grad_metrics reads the gradients" in output
+
+
+@pytest.mark.parametrize("name", ["zimage_train", "zimage_train_network"])
+def test_an_unfused_fine_tune_is_told_what_swapping_costs(name, tmp_path):
+    script, flags = prepared(name, tmp_path)
+    flags += f" --blocks_to_swap 1 --max_train_steps 1 {chosen('AdamW')}"
+    output = journey.run(_install_without_swapping, script, tmp_path / "out", flags)
+    assert ("updated on the CPU" in output) == (name == "zimage_train")
+
+
+def _install_without_swapping(script, watch_sampler):
+    """A CPU has nowhere to swap to."""
+    from musubi_tuner.zimage.zimage_model import ZImageTransformer2DModel
+
+    install(script, watch_sampler)
+    ZImageTransformer2DModel.enable_block_swap = lambda *_, **__: None
+
+
 def test_a_new_rate_takes_over_the_rex_schedule(tmp_path):
     run = runner("zimage_train_network", tmp_path)
     flags = f"--lr_scheduler rex --lr_warmup_steps 4 --save_state {chosen('AdamW')}"

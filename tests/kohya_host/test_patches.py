@@ -148,17 +148,20 @@ class _Network:
         raise AssertionError("this loop never calls it")
 
 
-def test_a_loop_that_goes_round_the_patches_for_the_average_is_told(caplog):
+def test_a_loop_that_goes_round_the_patches_is_told(caplog):
     # The optimizer finds these three in this frame.
-    args = argparse.Namespace(max_grad_norm=0, save_every_n_steps=1, scale_weight_norms=1)
+    args = argparse.Namespace(max_grad_norm=0, resume="folder", scale_weight_norms=1)
     accelerator, network = Accelerator(cpu=True), _Network()
     params = cases.parameters()
-    cases.run(kohya_hooks.AutoScheduleFree(params), params, range(4))
+    optimizer = kohya_hooks.AutoScheduleFree(params)
+    optimizer.eval()
+    optimizer.train()
+    cases.run(optimizer, params, range(4))
     AcceleratorState._reset_state(reset_partial_state=True)
     del args, accelerator, network
     assert [
         message.split(" never ran in the sd-scripts of unknown")[0] for message in caplog.messages
     ] == [
-        "stepfuse's patch of accumulate",
         "stepfuse's patch of apply_max_norm_regularization",
+        "stepfuse's patch of accumulate",
     ]
