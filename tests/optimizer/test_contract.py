@@ -61,7 +61,7 @@ def test_a_copy_steps_like_the_original(make, fused, duplicate):
     for each in (optimizer, twin):
         for index, param in enumerate(each.param_groups[0]["params"]):
             param.backward(cases.gradient(param, index, 2))
-            assert (param.grad is None) == fused
+            assert (type(param.grad) is torch.Tensor) != fused
         each.step()
     assert_same(snapshot(twin), snapshot(optimizer))
 

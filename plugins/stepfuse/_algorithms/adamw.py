@@ -72,6 +72,7 @@ class AdamWAlgorithm(Algorithm):
             },
             {
                 "rate": rate,
+                "debias": correction / (1 - beta1**phase),
                 "mix1": 1 - beta1,
                 "mix2": 1 - beta2,
                 "eps": max(group["eps"] * (1 if as_fairseq else correction), _LEAST_EPS),
@@ -85,12 +86,13 @@ class AdamWAlgorithm(Algorithm):
         dtype = t.working_dtype if c.full_state else t.state_dtype
         m = t.state("exp_avg", dtype)
         # A decay of 0.1 % a step is lost in rounding to the nearest bfloat16.
-        v = t.state("exp_avg_sq", dtype, stochastic=not c.full_state, holds=Holds.SQUARES)
+        squares = t.state("exp_avg_sq", dtype, stochastic=not c.full_state, holds=Holds.SQUARES)
         m = t.store(m, m.lerp(g, c.mix1))
-        v = t.store(v, v.lerp(t.grad.square(), c.mix2))
+        v = t.store(squares, squares.lerp(t.grad.square(), c.mix2))
         if c.amsgrad:
-            peak = t.state("max_exp_avg_sq", dtype, holds=Holds.SQUARES)
-            v = t.store(peak, peak.at_least(v))
+            squares = t.state("max_exp_avg_sq", dtype, holds=Holds.SQUARES)
+            v = t.store(squares, squares.at_least(v))
+        v = t.divisor(squares, v, m * c.debias)
         kept = c.keep * t.param if c.decays else t.param
         t.store(t.param, kept - c.rate * (m / (v.sqrt() + c.eps)))
 

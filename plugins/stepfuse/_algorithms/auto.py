@@ -27,6 +27,7 @@ from stepfuse._optimizer.run import Group
 from stepfuse._state.blocks import Slot
 
 from .parts import average, distance, estimate, opening, schedule_free, step_size, whitening
+from .parts.moments import USUAL_GRADIENT_RATIO
 
 # d grows with the distance travelled. Step k is 1 + _HASTE / k times longer, so d arrives sooner
 # and the excess then fades.
@@ -194,7 +195,8 @@ def _scaled(t: Trace, c: Any, pooled: range | tuple[int, ...]) -> Value:
     v = t.state(
         "exp_avg_sq", t.working_dtype, square.shape if pooled else None, holds=Holds.SQUARES
     )
-    return t.grad * (1 / (t.store(v, v.lerp(square, c.mix)).sqrt() + _EPS))
+    new = t.divisor(v, t.store(v, v.lerp(square, c.mix)), t.grad * (1 / USUAL_GRADIENT_RATIO))
+    return t.grad * (1 / (new.sqrt() + _EPS))
 
 
 def _whitened(t: Trace, c: Any) -> Value:

@@ -26,6 +26,9 @@ ONE = "one"
 #: In a scaled trace, the tensor's own number that its gradient is multiplied by. 0 skips it.
 GRAD_SCALE = "grad scale"
 
+# float32's range holds for float64 parameters too, as their state may be stored in no wider one.
+_LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max) / 16
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of all arithmetic on a parameter stored as ``dtype``."""
@@ -83,6 +86,14 @@ class Share(NamedTuple):
     when: Value | None
 
 
+class Bound(NamedTuple):
+    """Where ``state`` is stored too coarsely to trust, ``limit`` restrains its ``value``."""
+
+    state: Value
+    value: Value
+    limit: Value
+
+
 class Trace:
     """One parameter, its gradient and its state, as symbolic values.
 
@@ -100,6 +111,8 @@ class Trace:
         self.states: dict[StateKey, StateSpec] = {}
         self.stores: list[Store] = []
         self.shares: list[Share] = []
+        #: For each result of `divisor` and `dividend`, what an encoding makes it from.
+        self.bounds: dict[Value, Bound] = {}
         #: The tensor's whole share of each sum, with the conditions multiplied in.
         self.sums: dict[str, Value] = {}
         self.param = Value(Op.PARAM, (), self.shape)
@@ -120,7 +133,7 @@ class Trace:
         elif guard:
             # Unlike a sum, whose terms may cancel, a norm shows all that would overflow if squared.
             norm = self.grad.norm()
-            self.healthy = norm < math.sqrt(torch.finfo(self.working_dtype).max) / 16
+            self.healthy = norm < _LARGEST_NORM
             self.grad = pointwise(Op.ZERO_UNLESS, self.grad, self.healthy)
             self.sums = {SKIPPED: 1 - self.healthy, GRAD_NORM: norm}
 
@@ -196,6 +209,23 @@ class Trace:
         self.stores.append(Store(old, new, self._condition(when)))
         return new
 
+    def divisor(self, state: Value, square: Value, least_root: Value) -> Value:
+        """Return ``square``, a value of the second moment ``state``, made safe to divide by.
+
+        In 8 bits, an element far below its neighbours is known only roughly, and may read as 0.
+        Its root is raised to the size of ``least_root``, which should be the dividend over a usual
+        quotient. What is stored is not changed, and in any other form this is ``square`` itself.
+        """
+        return self._bound(Bound(state, square, least_root))
+
+    def dividend(self, state: Value, value: Value, most: Value) -> Value:
+        """Return ``value``, of the first moment ``state``, made safe to divide by an exact number.
+
+        In 8 bits, an element far below its neighbours may read as many times its size, and is cut
+        down to ``most``. With a `divisor`, there is no need of this.
+        """
+        return self._bound(Bound(state, value, most))
+
     def add_to(self, name: str, share: Value, when: Value | None = None) -> None:
         """Contribute a scalar to a sum over the group's tensors, known when the step closes."""
         condition = self._condition(when)
@@ -226,6 +256,11 @@ class Trace:
         if self.states.setdefault(key, spec) != spec:
             raise RuleError(f"The state {key!r} is declared twice, and differently.")
         return self._leaves.setdefault(key, Value(op, (), spec.shape, key))
+
+    def _bound(self, bound: Bound) -> Value:
+        marked = bound.value.at_least(bound.value)  # equal to it, but an encoding can tell it apart
+        self.bounds[marked] = bound
+        return marked
 
     def _add(self, name: str, share: Value) -> None:
         self.sums[name] = self.sums[name] + share if name in self.sums else share

@@ -19,6 +19,9 @@ from stepfuse._language.values import Value, pointwise
 
 #: Extra bits that a weight's correction gives it.
 CORRECTION_WIDTH = 8
+# Below this share of its block's scale, a first moment's neighbouring codes are over a fifth apart.
+# A second moment's are about as coarse below the square of it.
+_COARSE = 2.0**-10
 # Stands for the binade of 0, which nothing could be divided by.
 _LEAST_BINADE = 2.0**-112
 
@@ -69,21 +72,34 @@ class Root:
         for _ in range(self.halvings):
             root = root.sqrt()
         below = _floor(root)
-        level = below + (power > self._raised(below).lerp(self._raised(below + 1), noise))
+        low, high = self._raised(below), self._raised(below + 1)
+        level = below + (power > low + noise * (high - low))
         return level * x.sign() if self.signed else level - 128
 
     def decode(self, code: Any, scale: Any) -> Any:
-        power = self._raised(code) * code.sign() if self.signed else self._raised(code + 128)
+        power = self._raised(code, keep_sign=True) if self.signed else self._raised(code + 128)
         return power * (1 / self._per_scale) * scale
+
+    def bounded(self, x: Value, scale: Value, limit: Value) -> Value:
+        """Move ``x`` towards ``limit``, by no more than coarse codes may have put it wrong.
+
+        Unbiased rounding leaves the lowest codes many times too large or too small for a while.
+        That is harmless until one is divided by another, so a second moment is only raised, to the
+        square of ``limit``, and a first moment is only shrunk.
+        """
+        if not self.signed:  # shrinking the least scale instead would give a slow denormal number
+            return x.at_least((limit * (1 / _COARSE)).square().at_most(scale) * _COARSE**2)
+        size = abs(x)
+        return x.sign() * size.at_most(limit.at_least(size - scale * _COARSE))
 
     @property
     def _per_scale(self) -> float:
         # The margin keeps float32's errors from carrying past the last level.
         return ((127 if self.signed else 255) - 0.01) ** 2**self.halvings / 2
 
-    def _raised(self, level: Any) -> Any:
+    def _raised(self, level: Any, keep_sign: bool = False) -> Any:
         for _ in range(self.halvings):
-            level = level * level
+            level = level * (abs(level) if keep_sign else level)  # abs is free on a GPU
         return level
 
 

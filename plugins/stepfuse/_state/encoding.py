@@ -123,6 +123,9 @@ class Encoded(Trace):
         def read(value: Value) -> Value:
             if value.op is Op.PARAM:
                 return weights
+            if value in rule.bounds:
+                state, exact, limit = rule.bounds[value]
+                return self._bounded(state.detail, read(exact), read(limit))
             if value.op is Op.STATE and value.detail in self.forms:
                 decoded = self._decoded(value.detail)
                 return weights + decoded if self.forms[value.detail].is_offset else decoded
@@ -164,6 +167,13 @@ class Encoded(Trace):
         if form.code:
             value = form.code.decode(value, self._leaf(scale_key(key)))
         return self._decodings.setdefault(key, value)
+
+    def _bounded(self, key: str, value: Value, limit: Value) -> Value:
+        """Return what `Trace.divisor` or `Trace.dividend` stands for, given the state's form."""
+        code = self.forms.get(key, Form.PLAIN).code
+        if not isinstance(code, codes.Root):
+            return value
+        return code.bounded(value, self._leaf(scale_key(key)), limit)
 
     def _state(self, old: Value, new: Value) -> list[tuple[Value, Value]]:
         if (form := self.forms.get(old.detail)) is None:
