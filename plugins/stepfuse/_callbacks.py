@@ -18,6 +18,9 @@ logger = logging.getLogger("stepfuse")
 
 # A finished trainer keeps its optimizer, whose hooks would take the next run's gradients.
 _have_fused: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# What undoes each optimizer's `Optimizers.fusing`. An interrupted run leaves that to the garbage
+# collector, which would do it in the middle of the next.
+_undoing: weakref.WeakKeyDictionary[Optimizer, weakref.ref[ExitStack]] = weakref.WeakKeyDictionary()
 
 
 def unwrapped(optimizer: Any) -> Optimizer | None:
@@ -36,7 +39,8 @@ def rates(optimizer: Optimizer, group: dict[str, Any]) -> dict[str, float | Tens
 
 def clip_to(optimizer: Optimizer, limit: float | None) -> None:
     """Add a trainer's limit to a fused optimizer's own. None, 0 or less is no limit."""
-    limits = [x for x in (limit, optimizer.param_groups[0]["max_grad_norm"]) if x and x > 0]
+    given = (limit, optimizer.param_groups[0]["max_grad_norm"])
+    limits = [float(x) for x in given if x and x > 0]
     # The norm is logged, and with neither the guard nor a limit it would not be measured.
     is_guarded = all(group["skip_nonfinite"] for group in optimizer.param_groups)
     optimizer.controls.clip_to(min(limits, default=None if is_guarded else math.inf))
@@ -65,14 +69,20 @@ class Optimizers:
         _have_fused.update(self.fused)
 
     @contextmanager
-    def fusing(self, model: nn.Module, scaler: Any, limit: float | None) -> Iterator[None]:
-        """Have the fused ones do in backward what the trainer would do after it."""
+    def fusing(self, model: nn.Module, scaler: Any, limit: float | None) -> Iterator[ExitStack]:
+        """Have the fused ones do in backward what the trainer would do after it.
+
+        Whatever is added to the stack that this yields is undone with it.
+        """
         with ExitStack() as stack:
             for optimizer in self.fused:
+                if optimizer in _undoing and (earlier := _undoing[optimizer]()) is not None:
+                    earlier.close()
+                _undoing[optimizer] = weakref.ref(stack)
                 optimizer.attach(model=model, scaler=scaler)
                 clip_to(optimizer, limit)
                 stack.callback(optimizer.controls.clip_to, None)
-            yield
+            yield stack
 
     def train(self) -> None:
         for optimizer in self.ours:
@@ -87,7 +97,9 @@ class Optimizers:
         """All is as it was afterwards, so this may come between a forward pass and its backward."""
         with ExitStack() as stack:
             for optimizer in self.ours:
-                if optimizer.controls.averages and optimizer.controls.shows_training_weights:
+                if not optimizer.controls.averages:
+                    continue
+                if optimizer.controls.shows_training_weights:
                     for param in _parameters(optimizer):
                         stack.enter_context(keeping_version(param))
                     stack.callback(optimizer.train)
@@ -95,10 +107,10 @@ class Optimizers:
             yield
 
     @contextmanager
-    def accumulating(self) -> Iterator[None]:
+    def accumulating(self, wait: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
             for optimizer in self.fused:
-                stack.enter_context(optimizer.accumulating())
+                stack.enter_context(optimizer.accumulating(wait))
             yield
 
 

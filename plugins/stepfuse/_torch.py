@@ -11,6 +11,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from functools import cache
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -18,6 +19,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo as disable_on_first_call
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -114,6 +116,31 @@ def keeping_version(tensor: Tensor) -> AbstractContextManager[None]:
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
+def version(tensor: Tensor) -> int:
+    """The count of a tensor's edits in place, which only autograd is meant to read."""
+    return tensor._version
+
+
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    """From torch 2.10 a parameter may ask for gradients of another dtype."""
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def is_unscaling(function: Any) -> bool:
+    """Whether this is the function that a GradScaler gives a list of gradients to."""
+    return function is torch._amp_foreach_non_finite_check_and_unscale_
+
+
+def leaves(nested: Any) -> list[Any]:
+    """What is in any nest of lists, tuples and dicts, as torch finds a function's arguments."""
+    return tree_leaves(nested)
+
+
+def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
+    """A copy of the nest, with each of its `leaves` passed through ``function``."""
+    return tree_map(function, nested)
+
+
 def is_sharded(tensor: Any) -> bool:
     """Whether it is a DTensor. Importing that class takes a second."""
     return hasattr(tensor, "_local_tensor")
@@ -139,8 +166,17 @@ def fsdp_modules() -> list[Any]:
 class _IdleReducer:
     """Takes every call that DDP makes to its reducer and its logger."""
 
-    def __init__(self, is_wanted: Callable[[], bool], hook: RemovableHandle) -> None:
-        self.is_wanted, self.hook = is_wanted, hook
+    def __init__(
+        self, is_wanted: Callable[[], bool], on_loss: Callable[[Any], None], hook: RemovableHandle
+    ) -> None:
+        self.is_wanted, self._on_loss, self.hook = is_wanted, on_loss, hook
+
+    @never_compiled
+    def prepare_for_backward(self, _: Any) -> None:
+        """Lightning's ``manual_backward`` runs inside the forward pass, and says so by this."""
+        for caller in callers():
+            if caller.function == "prepare_for_backward" and caller.mentions("output"):
+                self._on_loss(caller.peek("output"))
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("__"):
@@ -152,24 +188,30 @@ class _IdleReducer:
         return SimpleNamespace(strs_map={}, ints_map={})
 
 
-def idle_ddp(model: Any, is_wanted: Callable[[], bool]) -> None:
+def idle_ddp(model: Any, is_wanted: Callable[[], bool], on_loss: Callable[[Any], None]) -> None:
     """Stop DDP's averaging and free its buckets, which nothing public does, while that is wanted.
 
-    Its forward pass still moves inputs and shares buffers.
+    Its forward pass still moves inputs and shares buffers. ``on_loss`` is called before a backward
+    that runs inside the forward pass, if DDP would have averaged its gradients.
     """
     model._remove_autograd_hooks()
     hook = model.register_forward_pre_hook(revive_if_unwanted)
-    model.reducer = model.logger = _IdleReducer(is_wanted, hook)
+    model.reducer = model.logger = _IdleReducer(is_wanted, on_loss, hook)
 
 
 def is_idle(model: Any) -> bool:
     return isinstance(model.reducer, _IdleReducer)
 
 
+def is_abandoned(model: Any) -> bool:
+    """Whether it is idle, and has not run since the optimizer that idled it let it go."""
+    return is_idle(model) and not model.reducer.is_wanted()
+
+
 @never_compiled
 def revive_if_unwanted(model: Any, *_: Any) -> None:
     """Undo `idle_ddp`."""
-    if not is_idle(model) or model.reducer.is_wanted():
+    if not is_abandoned(model):
         return
     model.reducer.hook.remove()
     params, sparse = model._build_params_for_reducer()
@@ -191,6 +233,12 @@ def ddp_extra(model: Any) -> str | None:
         "the python_reducer of torch.compile": model._use_python_reducer,
     }
     return next((name for name, present in extras.items() if present), None)
+
+
+def timeout_of(group: Any) -> timedelta | None:
+    """How long a process group's collectives wait, if its backend says."""
+    backends = map(group._get_backend, group._device_types)
+    return next((x.options._timeout for x in backends if getattr(x, "options", None)), None)
 
 
 def tensors_in(output: Any) -> Iterator[Tensor]:
@@ -259,6 +307,23 @@ def constructing_zero() -> Any:
 
 def scheduler_is_calling() -> bool:
     return any(caller.module == "torch.optim.lr_scheduler" for caller in callers())
+
+
+def scaler_is_calling() -> bool:
+    return any(caller.module.endswith("grad_scaler") for caller in callers())
+
+
+def module_is_moving() -> bool:
+    """Whether ``Module.to`` or its like is calling, which moves and casts gradients too."""
+    return any((x.module, x.function) == ("torch.nn.modules.module", "_apply") for x in callers())
+
+
+def limit_of_calling_clip() -> float | None:
+    """The limit of torch's clip by the norm, if that is calling and a 2-norm within it passes."""
+    clips = [x for x in callers() if x.module == "torch.nn.utils.clip_grad"]
+    if any(float(x.peek("norm_type") or 2) < 2 for x in clips):
+        return None
+    return next((float(x.peek("max_norm")) for x in clips if x.mentions("max_norm")), None)
 
 
 def distributed_checkpoint_is_calling() -> bool:

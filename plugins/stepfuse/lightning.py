@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Sized
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepfuse._callbacks import Optimizers, clip_to, rates, unwrapped, wrapping
+from stepfuse._callbacks import Optimizers, rates, unwrapped, wrapping
 from stepfuse._optimizer.host import Optimizer
 
 __all__ = ["StepfuseCallback"]
@@ -46,22 +47,26 @@ class StepfuseCallback(_Callback):
 
     def __init__(self) -> None:
         self._until_the_end, self._during_backward = ExitStack(), ExitStack()
-        self._limits: dict[Optimizer, float | None] = {}  # that Lightning has asked for
+        self._from_setup = ExitStack()
         self._stepped: dict[Optimizer, dict[str, float | Tensor]] = {}  # in this batch
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         # A checkpoint is loaded next. Over the training weights of an earlier fit, it would be
         # mixed with that optimizer's state.
         _optimizers(trainer).eval()
+        self._from_setup.close()
+        self._from_setup.enter_context(
+            wrapping(trainer.fit_loop, "run", partial(self._run_loop, trainer))
+        )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         optimizers, precision = _optimizers(trainer), trainer.precision_plugin
+        self._until_the_end.close()  # the tuner may run the loop several times, or inside itself
         optimizers.begin_run()
-        if obstacle := _clipping_that_needs_gradients(trainer, pl_module):
-            for optimizer in optimizers.fused:
+        for optimizer in optimizers.fused:
+            if obstacle := _clipping_that_needs_gradients(trainer, pl_module, optimizer):
                 _stop_fusing(optimizer, obstacle)
         limit, scaler = trainer.gradient_clip_val, getattr(precision, "scaler", None)
-        self._limits = dict.fromkeys(optimizers.fused, limit)
         enter = self._until_the_end.enter_context
         enter(optimizers.fusing(trainer.model, scaler, limit))
         enter(wrapping(precision, "clip_gradients", self._clip))
@@ -113,6 +118,20 @@ class StepfuseCallback(_Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._finish(trainer)
 
+    def _run_loop(self, trainer: Any, run: Callable[[], None]) -> None:
+        """The tuner takes the callbacks away for its trials, so this one joins those again."""
+        if any(isinstance(x, StepfuseCallback) for x in trainer.callbacks):
+            run()
+            return
+        callbacks, trainer.callbacks = trainer.callbacks, [*trainer.callbacks, self]
+        try:
+            run()
+        finally:
+            trainer.callbacks = callbacks
+            self._during_backward.close()  # a trial may run out of memory
+            # The tuner goes on to load the weights and the state that it saved.
+            _optimizers(trainer).eval()
+
     def _clip(
         self,
         clip_gradients: Callable[..., None],
@@ -121,28 +140,34 @@ class StepfuseCallback(_Callback):
         clip_val: float = 0.0,
         gradient_clip_algorithm: Any = "norm",
     ) -> None:
-        """Only under manual optimization can this ask for what was not known before backward."""
-        ours, late = unwrapped(optimizer), " This step was not clipped as asked."
+        """A fused optimizer has clipped already, unless this asks for more than was known."""
+        ours = unwrapped(optimizer)
         if ours is None or not ours.controls.is_fused:
             clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
-        elif clip_val > 0 and gradient_clip_algorithm == "value":
-            _stop_fusing(ours, "Clipping by value", late)
-        elif clip_val > 0 and clip_val != self._limits.get(ours):
-            self._limits[ours] = clip_val
-            clip_to(ours, clip_val)
-            if clip_val != ours.param_groups[0]["max_grad_norm"]:
-                warnings.warn(
-                    "With fused_back_pass=True, clip_gradients() comes after the update, so its "
-                    f"limit holds from the next step.{late} To clip every step, give the "
-                    "optimizer that limit as max_grad_norm.",
-                    stacklevel=1,
-                )
+        # No element of a gradient is larger than its norm, so this covers clipping by value too.
+        elif 0 < clip_val < (ours.controls.limit or math.inf):
+            raise RuntimeError(
+                f"clip_gradients() asks for a limit of {clip_val}, but with fused_back_pass=True "
+                "the gradients have been applied by then. Give the optimizer that limit as "
+                "max_grad_norm, or set fused_back_pass=False."
+            )
 
     def _finish(self, trainer: Any) -> None:
         self._during_backward.close()
         self._until_the_end.close()
-        self._limits, self._stepped = {}, {}
+        self._from_setup.close()
+        self._stepped = {}
         _optimizers(trainer).eval()
+
+
+def add_callback(trainer: Any, has_begun: bool) -> None:
+    """Give the callback to a Trainer that was started without it. The optimizer calls this."""
+    callback = StepfuseCallback()
+    trainer.callbacks = [callback, *trainer.callbacks]  # before any that saves
+    if has_begun:
+        callback.on_train_start(trainer, trainer.lightning_module)
+    else:
+        callback.setup(trainer, trainer.lightning_module, "fit")
 
 
 def _optimizers(trainer: Any) -> Optimizers:
@@ -159,8 +184,11 @@ def _numbered(kind: str, at: int, among: Sized) -> str:
     return f"/{kind}{at}" if len(among) > 1 else ""
 
 
-def _clipping_that_needs_gradients(trainer: Any, pl_module: Any) -> str | None:
-    """torch's own functions would find nothing to clip, and say nothing, so they are looked for."""
+def _clipping_that_needs_gradients(trainer: Any, pl_module: Any, ours: Optimizer) -> str | None:
+    """Clipping that is found here lets the run go on unfused. Any other is refused in its step."""
+    clippers = {"clip_grad_norm_", "clip_grad_value_"}
+    if not ours.param_groups[0]["max_grad_norm"]:
+        clippers.add("clip_gradients")
     if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
         return "Clipping by value"
     own = (x for x in type(pl_module).__mro__ if not x.__module__.startswith(_PACKAGES))
@@ -170,16 +198,15 @@ def _clipping_that_needs_gradients(trainer: Any, pl_module: Any) -> str | None:
             if inspect.isfunction(member)
             else None
         )
-        calls_torch = code and {"clip_grad_norm_", "clip_grad_value_"} & {*code.co_names}
-        if calls_torch or name == "configure_gradient_clipping":
+        if (code and clippers & {*code.co_names}) or name == "configure_gradient_clipping":
             return f"The clipping in the model's {name}"
     return None
 
 
-def _stop_fusing(optimizer: Optimizer, obstacle: str, more: str = "") -> None:
+def _stop_fusing(optimizer: Optimizer, obstacle: str) -> None:
     optimizer.remove_hooks()
     warnings.warn(
-        f"{obstacle} needs the gradients after backward, so fused_back_pass is now off.{more} "
+        f"{obstacle} needs the gradients after backward, so fused_back_pass is now off. "
         "To fuse, drop that clipping and give the optimizer max_grad_norm.",
         stacklevel=1,
     )

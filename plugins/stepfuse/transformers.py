@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -55,11 +55,16 @@ class StepfuseCallback(TrainerCallback):
             )
         self._optimizers, self._last_step = Optimizers([trainer.optimizer]), {}
         self._optimizers.begin_run()
-        self._until_the_end.enter_context(
+        fusing = self._until_the_end.enter_context(
             self._optimizers.fusing(
                 trainer.model_wrapped, trainer.accelerator.scaler, args.max_grad_norm
             )
         )
+        # Only this Trainer's own backward may update, even if it is interrupted and another runs.
+        fusing.enter_context(self._optimizers.accumulating())
+        for optimizer in self._optimizers.fused:
+            optimizer.controls.measuring_module = "accelerate.accelerator"
+            fusing.callback(setattr, optimizer.controls, "measuring_module", None)
         # A run that is resumed at its end goes straight on to load the best model.
         self._optimizers.eval()
         # No event comes before a micro-batch, a save or an entry in the log's history.
@@ -88,8 +93,7 @@ class StepfuseCallback(TrainerCallback):
 
     def _train(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._optimizers.train()
-        will_step = self._trainer.accelerator.sync_gradients
-        with nullcontext() if will_step else self._optimizers.accumulating():
+        with self._optimizers.accumulating(not self._trainer.accelerator.sync_gradients):
             return training_step(*args, **kwargs)
 
     def _save(self, save_model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -103,3 +107,10 @@ class StepfuseCallback(TrainerCallback):
             for optimizer in self._optimizers.fused:
                 logs["grad_norm"] = float(optimizer.grad_norm)
         return log(logs, *args, **kwargs)
+
+
+def add_callback(trainer: Any, has_begun: bool) -> None:
+    """Give the callback to a Trainer that was started without it. The optimizer calls this."""
+    trainer.add_callback(callback := StepfuseCallback())
+    if has_begun:
+        callback.on_train_begin(trainer.args, trainer.state, trainer.control)

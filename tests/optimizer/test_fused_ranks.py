@@ -4,6 +4,8 @@ import ctypes
 import gc
 import math
 import re
+import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cases
 from cases import PLAIN, assert_same
+from fusing import has_gradient
 from marks import thorough_unless
 from ranks import (
     ALL,
@@ -53,7 +56,7 @@ def _as_one_process(engine, names):
             )
             optimizer.attach(model=model)
             backward(model, 0)
-            assert all(param.grad is None for param in model.parameters())
+            assert not any(map(has_gradient, model.parameters()))
             assert not all(map(torch.equal, weights(model), weights(Model())))
             optimizer.step()
             train(model, optimizer, range(1, 4))
@@ -166,6 +169,83 @@ def _ddp_takes_over_again():
         assert_close(weights(model), weights(whole), how)
 
 
+class TwoParts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.ours, self.theirs = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x, parts):
+        return sum(getattr(self, part)(x).square().mean() for part in parts)
+
+
+def _with_a_second_optimizer():
+    """Each backward reaches one part, both, or another on each rank. Idle parts may be frozen."""
+    rank, results = dist.get_rank(), []
+    turns = [["theirs"], ["ours"], ["ours", "theirs"], [["ours", "theirs"][rank]], ["theirs"]]
+    for fused, freezes in [(False, False), (True, False), (True, True)]:
+        model = DistributedDataParallel(TwoParts(), find_unused_parameters=True)
+        ours = ALL["nag"](model.module.ours.parameters(), fused_back_pass=fused, bucket_size=1)
+        theirs = torch.optim.SGD(model.module.theirs.parameters(), lr=0.1)
+        ours.attach(model=model)
+        for step, parts in enumerate(turns):
+            for name, part in model.module.named_children():
+                part.requires_grad_(name in parts or not freezes)
+            x = cases.noise((3, 4), step, rank).requires_grad_()
+            if fused and rank == 0:  # as for a saliency map, which exchanges nothing
+                torch.autograd.grad(model(x, parts), x)
+            model(x, parts).backward()
+            theirs.step()
+            if step in (1, 2, 3):
+                ours.step()
+            model.zero_grad()
+        results.append(weights(model))
+        assert_same_on_all_ranks(results[-1])
+        torch.testing.assert_close(results[-1], results[0])
+
+
+def _a_new_wrapper_replaces_an_abandoned_one():
+    old, optimizer = build("ddp", "nag", fused_back_pass=True)
+    optimizer.attach(model=old)
+    train(old, optimizer, [0])
+    optimizer.remove_hooks()
+    model = DistributedDataParallel(old.module)
+    optimizer = ALL["nag"](groups(model), fused_back_pass=True)
+    optimizer.attach(model=model)
+    train(model, optimizer, [1])
+    assert_same_on_all_ranks(weights(model))
+
+
+def _own_clipping_is_refused():
+    for engine in ("ddp", "fsdp"):
+        for clip in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
+            model, optimizer = build(engine, "nag", fused_back_pass=True)
+            optimizer.attach(model=model)
+            backward(model, 0)
+            clip(model.parameters(), 0.1)
+            with pytest.raises(RuntimeError, match="max_grad_norm"):
+                optimizer.step()
+        model, optimizer = build(engine, "nag", fused_back_pass=True)
+        optimizer.attach(model=model)
+        backward(model, 0)
+        with pytest.raises(RuntimeError, match="twice in one step"):
+            backward(model, 1)
+
+
+def _one_rank_stalls():
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    model = DistributedDataParallel(Model(), process_group=group)
+    optimizer = ALL["nag"](model.parameters(), fused_back_pass=True)
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+    optimizer.attach(model=model)
+    if dist.get_rank() == 0:
+        start = time.monotonic()
+        with pytest.raises(RuntimeError, match="Timed out"):
+            backward(model, 0)
+        assert time.monotonic() - start < 30
+    dist.barrier()  # where the other rank has stalled
+
+
 def _refusals():
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
     from torch.distributed.fsdp import FullyShardedDataParallel
@@ -197,6 +277,14 @@ def test_ordinary_steps_clip_exactly_and_one_ranks_overflow_is_everyones():
 
 def test_ddp_with_gradients_on_one_rank_accumulation_handing_back_and_refusals():
     on_ranks(_each, _uneven, _ddp_takes_over_again, _refusals)
+
+
+def test_another_optimizers_part_is_averaged_and_a_new_wrapper_may_fuse():
+    on_ranks(_each, _with_a_second_optimizer, _a_new_wrapper_replaces_an_abandoned_one)
+
+
+def test_own_clipping_is_refused_and_a_stalled_rank_meets_the_groups_timeout():
+    on_ranks(_each, _own_clipping_is_refused, _one_rank_stalls)
 
 
 def _resident(kind):

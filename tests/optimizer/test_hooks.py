@@ -9,18 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 import cases
 from cases import assert_same, snapshot
+from fusing import has_gradient, loss, network
 from marks import each_optimizer
 from stepfuse import NAG
 from stepfuse._tools.demo_lora import GradientMeter
-
-
-def network(layers=4):
-    torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(40, 40), nn.Tanh()) for _ in range(layers)))
-
-
-def loss(model, step):
-    return (model(cases.noise((8, 40), step)) - 0.5).square().mean()
 
 
 @each_optimizer
@@ -29,7 +21,7 @@ def test_updates_during_backward_and_frees_gradients(make):
     start = copy.deepcopy(model)
     optimizer = make(model.parameters(), fused_back_pass=True)
     loss(model, 0).backward()
-    assert all(param.grad is None for param in model.parameters())
+    assert not any(map(has_gradient, model.parameters()))
     assert not torch.equal(model[-1][0].weight, start[-1][0].weight)
     optimizer.step()
     assert not any(map(torch.equal, model.parameters(), start.parameters()))
@@ -87,6 +79,21 @@ def test_live_gradients_are_bounded_by_the_bucket_and_one_tensor(bucket_size):
         optimizer.step()
     bucket = 4 * bucket_size if bucket_size else total / 16
     assert bucket <= meter.peak <= bucket + max(param.nbytes for param in params)
+
+
+@pytest.mark.parametrize("name", ["adamw", "prodigy"])
+def test_a_first_backward_in_inference_mode_changes_nothing(name):
+    results = []
+    for infers in (False, True):
+        model = network()
+        optimizer = cases.PLAIN[name](model.parameters(), fused_back_pass=True)
+        for step in range(2):
+            value = loss(model, step)
+            with torch.inference_mode(infers and step == 0):
+                value.backward()
+            optimizer.step()
+        results.append(snapshot(optimizer))
+    assert_same(*results)
 
 
 def test_a_second_backward_before_step_names_the_fix():
@@ -160,7 +167,7 @@ def test_a_later_hook_that_only_looks_sees_each_gradient_and_changes_nothing():
         for param in model.parameters() if looks else ():
             param.register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.norm()))
         loss(model, 0).backward()
-        assert all(param.grad is None for param in model.parameters())
+        assert not any(map(has_gradient, model.parameters()))
         optimizer.step()
         results.append(snapshot(optimizer))
     assert_same(*results)
@@ -203,7 +210,7 @@ def test_added_and_unfrozen_tensors_are_hooked():
     for step in range(2):
         before = copy.deepcopy(model)
         loss(model, step).backward()
-        waiting = [param.grad is not None for param in model.parameters()]
+        waiting = [*map(has_gradient, model.parameters())]
         optimizer.step()
         assert waiting == [step == 0] * 2 + [False] * 4
         assert not any(map(torch.equal, model.parameters(), before.parameters()))

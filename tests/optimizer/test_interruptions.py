@@ -224,7 +224,7 @@ def test_a_batch_may_be_dropped_after_its_backward_but_step_may_not_be_forgotten
         with pytest.warns(RuntimeWarning, match=r"another backward came before step\(\)"):
             backward(model)
     optimizer.zero_grad()
-    with pytest.raises(RuntimeError, match=r"optimizer\.step\(\) once"):
+    with pytest.raises(RuntimeError, match=r"keeps being followed.*optimizer\.step\(\) once"):
         backward(model)
 
     model, optimizer = network()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import cases
+from fusing import has_gradient
 
 #: In torch, as native kernels would be compiled for each.
 OPTIMIZERS = {name: partial(make, backend="torch") for name, make in cases.PLAIN.items()}
@@ -57,7 +58,7 @@ def replay(make, batches, sizes=None, divisor=None, clip=None, net=None):
         for at in range(size):
             with optimizer.accumulating(at < size - 1):
                 (net(**batches.pop(0))["loss"] / (divisor or size)).backward()
-        grads = [x.grad.flatten() for x in net.parameters() if x.grad is not None]
+        grads = [x.grad.flatten() for x in net.parameters() if has_gradient(x)]
         norm = float(torch.cat(grads).norm()) if grads else None  # a fused one has taken them
         if clip:
             clip(net.parameters())

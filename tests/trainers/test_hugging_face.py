@@ -2,6 +2,7 @@
 
 import gc
 import os
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -12,7 +13,8 @@ import stepfuse
 from by_hand import AVERAGED, FUSED, FUSED_NAG, OPTIMIZERS, ROWS, Net, replay, true_norm, weights
 from cases import assert_same
 
-pytestmark = pytest.mark.filterwarnings("error:.*without its callback")
+pytestmark = pytest.mark.filterwarnings("error:.*(without its callback|gradients were read)")
+_COLLECT = gc.collect
 ARGUMENTS = {
     "use_cpu": True,
     "report_to": "none",
@@ -275,6 +277,47 @@ def test_a_real_model_with_the_optimizer_built_by_the_trainer(transformers, tmp_
     assert_same(weights(model), loaded)
 
 
+@pytest.mark.parametrize("first_run", ["ends", "is interrupted", "has no callback"])
+def test_a_second_trainer_may_have_another_optimizer(first_run, build, at):
+    stops = first_run == "is interrupted"
+    first = build(
+        FUSED_NAG,
+        callbacks=[at("on_step_end", 2, interrupt)] * stops,
+        ours=first_run != "has no callback",
+        max_steps=2 + stops,
+    )
+    with pytest.raises(KeyboardInterrupt) if stops else nullcontext():
+        first.train()
+    twin = Net()
+    twin.load_state_dict(first.model.state_dict())
+    for net in (first.model, twin):
+        build(partial(torch.optim.SGD, lr=0.1), net, ours=False, max_grad_norm=1.0).train()
+    assert_same(weights(first.model), weights(twin))
+
+
+def test_an_interrupted_trainer_that_is_collected_leaves_the_next_one_its_limit(build, at):
+    trainers = [build(FUSED_NAG, callbacks=[at("on_step_begin", 0, interrupt)], max_grad_norm=9.0)]
+    net, optimizer = trainers[0].model, trainers[0].optimizer
+    with pytest.raises(KeyboardInterrupt):
+        trainers[0].train()
+    drop = at("on_step_end", 1, lambda _: (trainers.clear(), _COLLECT()))
+    build(lambda _: optimizer, net, [drop], max_grad_norm=1.0, max_steps=3).train()
+    steps = replay(partial(FUSED_NAG, max_grad_norm=1.0), net.batches)
+    assert_same(weights(net), steps[3].average)
+
+
+def test_another_callback_is_refused_its_clipping_and_told_of_its_reading(build, at):
+    def trainer(function):
+        net = Net()
+        use = at("on_pre_optimizer_step", 0, lambda _: function(net.parameters()))
+        return build(FUSED_NAG, net, [use], max_grad_norm=1.0)
+
+    with pytest.raises(RuntimeError, match="clipped or edited"):
+        trainer(partial(torch.nn.utils.clip_grad_norm_, max_norm=0.1)).train()
+    with pytest.raises(RuntimeWarning, match="gradients were read"):
+        trainer(lambda params: [x.grad.norm() for x in params if x.grad is not None]).train()
+
+
 def test_relative_adafactor_with_its_schedule(build, transformers):
     make = partial(stepfuse.Adafactor, warmup_init=True, backend="torch", **FUSED)
     trainer = build(make)
@@ -305,6 +348,19 @@ def test_without_the_callback_a_run_is_told_before_it_trains(make, arguments, to
     with pytest.raises(UserWarning, match=f"{told}.*stepfuse.transformers.StepfuseCallback"):
         trainer.train()
     assert not trainer.model.batches
+
+
+@pytest.mark.parametrize("options", [{}, FUSED], ids=["ordinary", "fused"])
+def test_without_the_callback_a_run_gives_the_same_result(options, build, tmp_path):
+    make = partial(AVERAGED, **options)
+    arguments = {"max_grad_norm": 1.0, "gradient_accumulation_steps": 2, "max_steps": 3}
+    attended = build(make, **arguments)
+    attended.train()
+    trainer = build(make, ours=False, save_strategy="steps", save_steps=3, **arguments)
+    with pytest.warns(UserWarning, match="without its callback, so that is being added"):
+        trainer.train()
+    assert_same(saved(tmp_path, 3), weights(attended.model))
+    assert_same(weights(trainer.model), weights(attended.model))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from cases import assert_same
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning"),
-    pytest.mark.filterwarnings("error:.*without its callback"),
+    pytest.mark.filterwarnings("error:.*(without its callback|gradients were read)"),
 ]
 ARGUMENTS = {
     "accelerator": "cpu",
@@ -255,26 +255,90 @@ def test_clipping_that_cannot_be_fused_turns_fusing_off(methods, arguments, modu
     assert_same(weights(model.net), steps[2].average)
 
 
-@pytest.mark.parametrize("algorithm", ["norm", "value"])
-def test_manual_clipping_holds_from_the_second_step_and_is_told(algorithm, module, build):
+@pytest.fixture
+def manual(module):
     class Manual(module):
-        automatic_optimization = False
+        automatic_optimization, algorithm = False, "norm"
 
         def training_step(self, batch):
             optimizer = self.optimizers()
-            for waits in (True, False):
-                with optimizer.accumulating(waits):
-                    self.manual_backward(self.net(**batch)["loss"])
-            self.clip_gradients(optimizer, 0.1, algorithm)
+            self.manual_backward(self.net(**batch)["loss"])
+            self.clip_gradients(optimizer, 0.1, self.algorithm)
             optimizer.step()
             optimizer.zero_grad()
-            seen.append(torch.nn.utils.parameters_to_vector(self.parameters()).detach())
 
-    seen, model = [], Manual(partial(FUSED_NAG, lr=0.01, momentum=0.0))
-    with pytest.warns(UserWarning, match="This step was not clipped"):
+    return Manual
+
+
+@pytest.mark.parametrize("algorithm", ["norm", "value"])
+def test_manual_clipping_turns_fusing_off_and_clips_every_step(algorithm, manual, build):
+    model = manual(FUSED_NAG)
+    model.algorithm = algorithm
+    with pytest.warns(UserWarning, match="fused_back_pass is now off"):
         build(max_steps=2).fit(model, TRAINING)
-    gradient = (seen[0] - seen[1]) / 0.01
-    assert 0.05 < gradient.norm(2 if algorithm == "norm" else torch.inf) < 0.1001
+    clip = getattr(torch.nn.utils, f"clip_grad_{algorithm}_")
+    steps = replay(OPTIMIZERS["nag"], model.net.batches, clip=lambda params: clip(params, 0.1))
+    assert_same(weights(model.net), steps[2].average)
+
+
+def test_manual_clipping_stays_fused_within_the_optimizers_limit_and_is_refused_below(
+    manual, build
+):
+    model, trainer = manual(partial(FUSED_NAG, max_grad_norm=0.1)), build(max_steps=2)
+    trainer.fit(model, TRAINING)
+    assert trainer.optimizers[0].defaults["fused_back_pass"]
+    assert_same(weights(model.net), replay(model.make, model.net.batches)[2].average)
+    with pytest.raises(RuntimeError, match="limit of 0.1.*max_grad_norm"):
+        build().fit(manual(partial(FUSED_NAG, max_grad_norm=1)), TRAINING)
+
+
+def test_another_callbacks_clipping_is_refused_in_the_first_step(pl, module, build):
+    def clip(trainer, model, optimizer):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+    model = module(FUSED_NAG)
+    with pytest.raises(RuntimeError, match="clipped or edited"):
+        build(pl.callbacks.LambdaCallback(on_before_optimizer_step=clip)).fit(model, TRAINING)
+    assert len(model.net.batches) == 1
+
+
+@pytest.mark.parametrize("tuning", ["lr_find", "scale_batch_size", "a finder in the fit"])
+@pytest.mark.parametrize("name", ["nag", "prodigy"])
+def test_the_tuners_trials_clip_and_accumulate_and_leave_no_trace(tuning, name, pl, module, build):
+    class Tuned(module):
+        batch_size, validation_step = 2, None
+
+        def train_dataloader(self):
+            return DataLoader(ROWS * 4, self.batch_size)
+
+        def on_train_batch_end(self, *_):
+            limits.add(self.optimizers().optimizer.controls.limit)
+
+    limits, make = set(), partial(OPTIMIZERS[name], **FUSED)
+    finders = [pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)]
+    settings = {"gradient_clip_val": 1.0, "accumulate_grad_batches": 2, "max_steps": 2}
+    model, trainer = Tuned(make), build(*finders * (tuning == "a finder in the fit"), **settings)
+    if tuning == "lr_find":
+        pl.tuner.Tuner(trainer).lr_find(model, num_training=3, update_attr=False)
+    elif tuning == "scale_batch_size":
+        pl.tuner.Tuner(trainer).scale_batch_size(model, steps_per_trial=2, max_trials=2)
+    trainer.fit(model)
+    assert len(model.net.batches) > 4
+    assert limits == {1.0}
+    steps = replay(partial(make, max_grad_norm=1.0), model.net.batches[-4:], [2, 2])
+    assert_same(weights(model.net), steps[2].average)
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["with the callback", "without"])
+def test_a_second_trainer_may_have_another_optimizer(ours, module, build):
+    model, first = module(FUSED_NAG), build(ours=ours, max_steps=2)
+    first.fit(model, TRAINING)
+    twin = module()
+    twin.load_state_dict(model.state_dict())
+    for each in (model, twin):
+        each.make = partial(torch.optim.SGD, lr=0.1)
+        build(ours=False, max_steps=3).fit(each, TRAINING)
+    assert_same(weights(model.net), weights(twin.net))
 
 
 def test_several_optimizers(module, build, saver, board, tmp_path):
@@ -333,6 +397,23 @@ def test_without_the_callback_a_run_is_told_before_it_trains(make, arguments, to
     with pytest.raises(UserWarning, match=f"{told}.*stepfuse.lightning.StepfuseCallback"):
         build(ours=False, **arguments).fit(model, TRAINING)
     assert not model.net.batches
+
+
+@pytest.mark.parametrize("how", ["ordinary", "fused", "built beforehand"])
+def test_without_the_callback_a_run_gives_the_same_result(how, module, build, saver, tmp_path):
+    limit = 1.0 if how == "fused" else None
+    make = partial(AVERAGED, **FUSED if limit else {})
+    model = module(make)
+    if how == "built beforehand":
+        optimizer = make(model.parameters())
+        model.make = lambda _: optimizer
+    arguments = {"gradient_clip_val": limit, "accumulate_grad_batches": 2, "max_steps": 2}
+    trainer = build(saver(every_n_train_steps=1, save_top_k=-1), ours=False, **arguments)
+    with pytest.warns(UserWarning, match="without its callback, so that is being added"):
+        trainer.fit(model, TRAINING)
+    steps = replay(partial(make, max_grad_norm=limit), model.net.batches, [2, 2])
+    assert_same([saved(tmp_path / f"{at}.ckpt") for at in (1, 2)], [x.average for x in steps[1:]])
+    assert_same(weights(model.net), steps[2].average)
 
 
 def test_an_optimizer_that_was_built_beforehand_is_told_at_its_first_step(module, build):

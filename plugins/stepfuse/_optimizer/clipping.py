@@ -51,7 +51,8 @@ class Clipping:
     @property
     def limit(self) -> float | None:
         option = self._run.groups[0]["max_grad_norm"]
-        return (option if self.host_limit is None else self.host_limit) or None
+        # The option may be a tensor that is changed in place.
+        return float((option if self.host_limit is None else self.host_limit) or 0) or None
 
     @property
     def grad_norm(self) -> Tensor:

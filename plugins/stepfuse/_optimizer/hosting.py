@@ -29,6 +29,8 @@ class Controls:
     ) -> None:
         self._algorithm, self._run = algorithm, algorithm.run
         self._modes, self._monitor, self._clipping = modes, monitor, clipping
+        #: The module in which the trainer measures gradients, if the host corrects that figure.
+        self.measuring_module: str | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -58,6 +60,11 @@ class Controls:
     def counts_clipping(self) -> bool:
         """Whether ``clipped_steps`` means anything."""
         return CLIPPED_STEPS in self._run.groups[0]
+
+    @property
+    def limit(self) -> float | None:
+        """The norm that the optimizer clips to, if it clips."""
+        return self._clipping.limit
 
     def clip_to(self, limit: float | None) -> None:
         """Clip by the host's own setting, where 0 is no limit. None goes back to the option."""
@@ -109,6 +116,9 @@ class Host:
     logs_findings: ClassVar[bool] = False
     #: Whether `admits` averages each gradient over the ranks.
     averages_gradients = False
+    #: Whether to refuse edits of gradients after a fused backward. A host that knows what its
+    #: trainer does with them has no need to.
+    watches_gradients = False
     #: Where the training weights wait during evaluation. None is beside the parameters.
     spare_device: ClassVar[str | None] = None
     #: The topics of warnings that the host gives in its own words.

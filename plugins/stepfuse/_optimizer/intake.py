@@ -12,11 +12,13 @@ from stepfuse import _torch
 from . import ranks
 from .hooks import Bucket, Hooks
 from .hosting import Host
+from .inference import outside_inference_mode
 from .interruptions import Interruptions
 from .loss_scale import LossScale
 from .modes import Modes
 from .replicas import Replicas
 from .run import Run
+from .stand_in import StandIn
 from .step import Gradients, Stepper, refuse_sparse
 from .streams import Streams
 
@@ -33,7 +35,8 @@ class Intake:
         self._lock = threading.RLock()
         self._hooks, self._bucket = Hooks(self._on_gradient), Bucket(run)
         self._interruptions = Interruptions(run.name, stepper)
-        self._streams = Streams()
+        self._streams, self._stand_in = Streams(), StandIn(run.name)
+        self._collected: list[Tensor] = []  # whose gradients our hooks took in this step
         self._backward: int | None = None  # the one that the last gradient came from
         self._replicas: Replicas | None = None
         self._ranks_allow_fusing = False
@@ -42,9 +45,12 @@ class Intake:
         if self._run.settings["fused_back_pass"]:
             self._hooks.attach(params)
             self._streams.expect(params)
+        if self._replicas is not None:
+            self._replicas.note_parameters(self._run.params())
 
     def unhook(self) -> None:
         self._hooks.remove()
+        self._stand_in.withdraw()
         self._run.stop_fusing()
         if self._replicas is not None:
             self._replicas.hand_back()
@@ -55,8 +61,9 @@ class Intake:
         """FSDP needs nothing, as it hands over gradients that are averaged already."""
         fused = self._run.settings["fused_back_pass"]
         for replica in ranks.replicas_among(model.modules() if fused else (), self._run.params()):
-            self._replicas = self._replicas or Replicas(replica.process_group, self._end_backward)
+            self._replicas = self._replicas or Replicas(replica.process_group, self._meet_replicas)
             self._replicas.take_over(replica)
+            self._replicas.note_parameters(self._run.params())
             self._ranks_allow_fusing = False
 
     def step(self) -> bool:
@@ -70,6 +77,7 @@ class Intake:
             if not in_pieces and overflowed:
                 return False
             with self._interruptions, self._streams.updating():
+                self._stand_in.check()
                 left = stepper.untaken()
                 if not in_pieces:
                     stepper.begin(True, None if scale.has_been_removed() else scale.now())
@@ -102,6 +110,8 @@ class Intake:
                 raise ranks.not_in_backward("DistributedDataParallel")
             if _torch.is_in_backward():
                 self._check_ranks_allow_fusing()
+            if param is self._stand_in.param:
+                self._stand_in.withdraw()
             self._before_gradient()
             if param.grad is not None:
                 self._modes.require_training()
@@ -121,7 +131,8 @@ class Intake:
         self._forget_gradients()
 
     def _forget_gradients(self) -> None:
-        self._backward = None
+        self._backward, self._collected = None, []
+        self._stand_in.withdraw()
         self._bucket.drain()
         self._hooks.due()
         if self._replicas is not None:
@@ -131,7 +142,8 @@ class Intake:
     def note_zero_grad(self) -> None:
         """This frees the bucket. The warning waits until training goes on, or state is saved."""
         self._give_up_if_cut_short(for_gradient=False)
-        self._interruptions.note_zero_grad()
+        if not _torch.is_in_backward():
+            self._interruptions.note_zero_grad()
 
     def prepare_to_save(self) -> None:
         self._give_up_if_cut_short(for_gradient=False)
@@ -145,23 +157,41 @@ class Intake:
                 self._forget_gradients()
 
     @_torch.never_compiled
+    @outside_inference_mode
     def _on_gradient(self, param: Tensor) -> None:
         with self._lock:
-            if _torch.backward_id() != self._backward:
-                self._before_gradient()
+            if _torch.backward_id() != self._backward or param is self._stand_in.param:
+                self._before_hooked_gradient(param)
             self._streams.note_gradient(param)
             for each in self._hooks.due(param):
                 self._collect(each)
 
-    def _before_gradient(self) -> None:
-        self.recover(for_gradient=True)
-        self._interruptions.watch_backward(self._collect_the_last)
+    def _before_hooked_gradient(self, param: Tensor) -> None:
+        """What needs doing once in a backward, or for the parameter that has the stand-in."""
+        if self._stand_in.was_cleared:  # perhaps by the model, which tells the optimizer nothing
+            self._interruptions.note_zero_grad()
+        if param is self._stand_in.param:
+            self._stand_in.withdraw(has_accumulated=True)
+        self._before_gradient()
+        if self._replicas is not None:
+            self._replicas.has_arrivals = True
         self._backward = _torch.backward_id() if _torch.is_in_backward() else None
 
-    def _collect_the_last(self) -> None:
+    def _before_gradient(self) -> None:
+        self.recover(for_gradient=True)
+        self._interruptions.watch_backward(self._end_backward)
+
+    @_torch.never_compiled
+    @outside_inference_mode
+    def _end_backward(self) -> None:
         with self._lock:
-            for param in self._hooks.due():
-                self._collect(param)
+            self._collect_the_last()
+            if self._host.watches_gradients:
+                self._stand_in.place(self._collected, self._host.controls)
+
+    def _collect_the_last(self) -> None:
+        for param in self._hooks.due():
+            self._collect(param)
 
     def _collect(self, param: Tensor) -> None:
         replicas = self._replicas
@@ -178,6 +208,7 @@ class Intake:
                     "remove_hooks() on that one; if it is the trainer's, set fused_back_pass=False."
                 )
             param.grad = None
+            self._collected.append(param)
             full = self._bucket.add(taken)
             if replicas is not None:
                 replicas.has_finished = False
@@ -189,13 +220,21 @@ class Intake:
                         self._update_with_replicas(replicas, full, finished=False)
 
     @_torch.never_compiled
-    def _end_backward(self) -> None:
-        """Other ranks may be waiting inside theirs, so this cannot be left until `step`."""
-        self._collect_the_last()
+    @outside_inference_mode
+    def _meet_replicas(self) -> None:
+        """End a backward under DDP. Other ranks may be waiting in theirs, so `step` is too late."""
         with self._lock:
-            if self._replicas and self._stepper.has_taken and not self._replicas.has_finished:
-                with self._interruptions, self._streams.updating():
-                    self._finish_with_replicas(self._replicas)
+            if (replicas := self._replicas) is None:
+                return
+            self._collect_the_last()
+            has_taken = self._stepper.has_taken and not replicas.has_finished
+            with self._interruptions, self._streams.updating():
+                if has_taken or replicas.any_rank_updates(self._stepper.slots):
+                    self._stand_in.withdraw()  # from a nested backward's end
+                    self._finish_with_replicas(replicas)
+                else:
+                    replicas.average_the_others()
+            self._end_backward()
 
     def _finish_with_replicas(self, replicas: Replicas) -> None:
         self._check_ranks_allow_fusing()
@@ -204,7 +243,8 @@ class Intake:
             gradients.extend(self._stepper.take(slot.param) or Gradients([], []))
             slot.param.grad = None
         self._update_with_replicas(replicas, gradients, finished=True)
-        replicas.finish()
+        replicas.average_the_others()
+        replicas.has_finished = True
 
     def _update_with_replicas(self, replicas: Replicas, own: Gradients, finished: bool) -> None:
         refuse_sparse(own, self._run.name)
@@ -224,5 +264,5 @@ class Intake:
         if not self._ranks_allow_fusing:
             ranks.refuse_updates_in_backward(self._run.params(), self._replicas or ())
             if self._replicas is not None:
-                self._replicas.prepare(self._run.params())
+                self._replicas.check()
             self._ranks_allow_fusing = True

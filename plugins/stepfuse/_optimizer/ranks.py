@@ -14,7 +14,7 @@ from stepfuse._drivers.sharded.whole import Whole
 from stepfuse._errors import OptionError
 from stepfuse._state.loading import Entry
 from stepfuse._state.shards import shard_of
-from stepfuse._torch import is_flat_shard, is_sharded
+from stepfuse._torch import is_abandoned, is_flat_shard, is_sharded
 
 from .algorithm import Algorithm
 from .declared import Declared
@@ -87,7 +87,7 @@ def refuse_updates_in_backward(params: Sequence[Tensor], attached: Container[Any
         )
     # DDP leaves no mark on the parameters, so its instances are looked for. This is done once.
     found = replicas_among(gc.get_objects(), params) if has_several_ranks() else ()
-    if any(model not in attached for model in found):
+    if any(model not in attached and not is_abandoned(model) for model in found):
         raise not_in_backward("DistributedDataParallel")
 
 

@@ -1,11 +1,12 @@
-"""Tells a run in Hugging Face's Trainer or Lightning that it needs our callback, and one in Kohya
-that it needs our classes for that.
+"""Gives a run in Hugging Face's Trainer or Lightning our callback if it lacks that, and tells one
+in Kohya that it needs our classes for that.
 
 Without those no code of ours runs but the optimizer's, so this is its default host.
 """
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -26,7 +27,7 @@ class _Habits(NamedTuple):
 
 
 class _Library(NamedTuple):
-    """``callback`` names our module for it. ``habits`` gives None outside a run that counts."""
+    """``callback`` names our module for it. ``habits`` gives None outside a training run."""
 
     name: str
     trainer_module: str
@@ -41,13 +42,11 @@ def _hugging_face(trainer: Any) -> _Habits | None:
 
 
 def _lightning(trainer: Any) -> _Habits | None:
-    # The tuner takes the callbacks away for its trials, and keeps none of their weights.
-    if any(".tuner." in x.module and x.module.startswith(_LIGHTNING) for x in callers()):
-        return None
     model = trainer.lightning_module
     overrides = not model.configure_gradient_clipping.__module__.startswith(_LIGHTNING)
     may_clip = bool(trainer.gradient_clip_val) or overrides or not model.automatic_optimization
-    return _Habits(may_clip, trainer.accumulate_grad_batches > 1)
+    habits = _Habits(may_clip, trainer.accumulate_grad_batches > 1)
+    return habits if trainer.state.fn == "fit" else None
 
 
 _LIBRARIES = (
@@ -59,38 +58,40 @@ _LIBRARIES = (
 class Unattended(Host):
     """A plain training loop, unless the call stack shows a trainer."""
 
+    watches_gradients = True
     _steps = 0
-    _has_told = False
 
     def constructed(self) -> None:
-        self._look()
+        self._look(has_begun=False)
         self._look_for_kohya()
 
     def loaded(self, replaced: Group) -> None:
         # The Trainer reloads the state at the start of each run.
         self._steps = 0
-        self._look()
+        self._look(has_begun=False)
 
     def stepped(self) -> None:
         if self._steps % PERIOD == 0:
-            self._look()
+            self._look(has_begun=True)
         self._steps += 1
 
-    def _look(self) -> None:
-        if self._has_told or not (self.controls.averages or self.controls.is_fused):
-            return
-        for library in _LIBRARIES:
+    def _look(self, has_begun: bool) -> None:
+        for library in _LIBRARIES if self.controls.averages or self.controls.is_fused else ():
             trainer = calling_object(library.trainer_module)
             if trainer is None or _has_callback(trainer, library):
                 continue
-            if (habits := library.habits(trainer)) and (harms := self._harms(habits)):
-                self._has_told = True
+            if (habits := library.habits(trainer)) is None:
+                continue
+            if harms := self._harms(habits):
                 warnings.warn(
-                    f"{type(self.controls.optimizer).__name__} is running in {library.name} "
-                    f"without its callback. {' '.join(harms)} Give the trainer "
+                    f"{type(self.controls.optimizer).__name__} was given to {library.name} "
+                    f"without its callback, so that is being added. {' '.join(harms)} To be rid of "
+                    "this warning, give the trainer "
                     f"callbacks=[stepfuse.{library.callback}.StepfuseCallback()].",
                     stacklevel=1,
                 )
+            # By name, as that module imports the trainer's library.
+            importlib.import_module(f"stepfuse.{library.callback}").add_callback(trainer, has_begun)
 
     def _look_for_kohya(self) -> None:
         """Its scripts build the optimizer that ``args.optimizer_type`` names."""
@@ -112,16 +113,13 @@ class Unattended(Host):
         controls, harms = self.controls, []
         if controls.averages:
             harms.append(
-                "Checkpoints and the final model will hold the training weights, and not the "
-                "averaged weights that are meant to be used."
+                "Where it is missing, checkpoints and the final model will hold the training "
+                "weights, and not the averaged weights that are meant to be used."
             )
         if controls.is_fused and habits.clips:
-            harms.append(
-                "With fused_back_pass=True the trainer finds no gradients, so any clipping by it "
-                "does nothing, and any grad_norm that it logs is 0."
-            )
+            harms.append("With fused_back_pass=True the trainer's clipping needs it.")
         if controls.is_fused and habits.accumulates:
-            harms.append("With fused_back_pass=True the trainer's gradient accumulation will fail.")
+            harms.append("With fused_back_pass=True the trainer's gradient accumulation needs it.")
         return harms
 
 
