@@ -5,16 +5,20 @@ import logging
 import os
 import subprocess
 import sys
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
 import cases
 import stepfuse
+import traffic
 from cases import PLAIN, assert_same, run, snapshot
 from marks import QUICK_KERNELS, thorough_unless
-from stepfuse._drivers.kernels import plan, trial
+from stepfuse._drivers.kernels import driver, plan, shrinking, trial
 from stepfuse._drivers.kernels.native import printer as native_printer
+from stepfuse._drivers.kernels.native.target import NATIVE
 from stepfuse._drivers.kernels.triton import printer, runtime
 from stepfuse._drivers.kernels.triton.target import TRITON
 from stepfuse._language.operations import Op
@@ -79,7 +83,7 @@ def test_eight_bits_without_triton_are_said_to_be_slow_with_the_way_to_install_i
     with caplog.at_level(logging.INFO, "stepfuse"):
         trained("adamw", state_bits=8)
     install, slow = caplog.messages
-    assert 'pip install "triton' in install
+    assert "stepfuse setup triton" in install
     assert "slower than bitsandbytes" in slow
 
 
@@ -103,8 +107,28 @@ def test_auto_tries_a_large_tensors_kernels_on_a_small_one(monkeypatch, caplog):
         lambda *args: sizes.append(args[1].trace.param.size) or agrees(*args),
     )
     trained("prodigy", shapes=[(640, 320)])
-    assert sizes == [288 * 272]
+    assert sizes == [320 * 320]
     assert not caplog.records
+
+
+LARGE = [(3072, 15360), (21504, 3072), (16, 12288), (49408, 770), (5120,), (300, 301, 302)]
+LARGE += [(1280, 2560, 3, 3), (320, 4, 3, 3), (1000, 1000, 3, 3), (1024, 1024, 3, 3, 3)]
+
+
+@pytest.mark.parametrize("target", [TRITON, NATIVE], ids=["triton", "native"])
+@pytest.mark.parametrize("name", [thorough_unless(x in PLAIN, x) for x in cases.ALL])
+def test_a_trial_is_small_and_has_the_large_tensors_kernels(name, target):
+    make = partial(cases.ALL[name], state_bits=8)
+    with (
+        mock.patch.object(driver, "route_for", wraps=plan.route_for) as route_for,
+        traffic.dry_run(make, LARGE, torch.bfloat16),
+    ):
+        requests = {call.args[0]._replace(target=target) for call in route_for.call_args_list}
+    assert {request.shape for request in requests} == {*LARGE}
+    for request in requests:
+        large, small = plan.route_for(request), shrinking.small_route(request)
+        assert [x.executables for x in small.plans] == [x.executables for x in large.plans]
+        assert small.trace.param.size <= 128**3
 
 
 @pytest.mark.usefixtures("untried")
@@ -155,8 +179,8 @@ def test_float64_takes_the_torch_path(backend):
 @pytest.mark.parametrize(
     ("prelude", "backend", "reason"),
     [
-        ("sys.modules['triton'] = None", "triton", 'pip install "triton'),
-        ("sys.modules['triton'] = type(sys)('triton')", "triton", 'pip install "triton'),
+        ("sys.modules['triton'] = None", "triton", "stepfuse setup triton"),
+        ("sys.modules['triton'] = type(sys)('triton')", "triton", "stepfuse setup triton"),
         ("pass", "triton", "need a CUDA GPU"),
         ("sys.modules['llvmlite'] = None", "native", 'pip install --upgrade "llvmlite'),
     ],

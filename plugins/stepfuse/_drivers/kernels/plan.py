@@ -81,8 +81,13 @@ class Route(Generic[Whole]):
 @lru_cache(2048)
 def route_for(request: Request) -> Route[Encoded] | None:
     """None stands for a rule that is left to torch."""
-    target, rule, shape, dtype, grad_dtype, precision = request
-    trace = Encoded(rule.trace(shape, dtype), precision)
+    return route_of(request.rule.trace(request.shape, request.dtype), request)
+
+
+def route_of(traced: Trace, request: Request) -> Route[Encoded] | None:
+    """As `route_for`, given the rule's trace."""
+    target, rule, _, dtype, grad_dtype, precision = request
+    trace = Encoded(traced, precision)
     if not {dtype, grad_dtype, *(spec.dtype for spec in trace.states.values())} <= _DTYPES:
         return None
     setting = Setting(grad_dtype, rule.numbers, sums.columns(rule.sums))

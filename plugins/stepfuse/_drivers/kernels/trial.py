@@ -25,10 +25,9 @@ from . import bookkeeping
 from .job import Job
 from .launcher import Launcher
 from .plan import Plan, Request, Route, route_for
+from .shrinking import small_route
 from .target import Target
 
-_LONG = 272  # a matrix with sides this long has several regions
-_ALIGNED = 16
 _SCALES = (0.0, 0.75)  # of the two gradients, where a rule is scaled
 _verdicts: dict[Hashable, str | None] = {}
 
@@ -52,9 +51,9 @@ def route_fault(request: Request, device: torch.device) -> str | None:
     for at, plan in enumerate(route.plans if route else ()):
         key = (plan.executables, device)
         if key not in _verdicts:
-            small = route_for(request._replace(shape=_shrunk(request.shape)))
-            same = [x for x in (small.plans if small else ())[at:][:1] if x.executables == key[0]]
-            _verdicts[key] = _fault(partial(_agrees, request, (*same, plan)[0], device))
+            small = small_route(request)
+            assert small is not None
+            _verdicts[key] = _fault(partial(_agrees, request, small.plans[at], device))
         if _verdicts[key]:
             return _verdicts[key]
     return None
@@ -69,12 +68,6 @@ def _fault(agrees: Callable[[], bool]) -> str | None:
         # The cause comes last, but for a line that points at it.
         lines = [line for line in str(error).splitlines() if line.strip(" ^")] or [""]
         return f"a kernel failed ({type(error).__name__}: {lines[-1]})"
-
-
-def _shrunk(shape: Shape) -> Shape:
-    """A small shape with the same order of lengths, which rules look at, and alignment."""
-    long = sorted({n for n in shape if n > _LONG})
-    return tuple(_LONG + _ALIGNED * long.index(n) + n % _ALIGNED if n in long else n for n in shape)
 
 
 def _agrees(request: Request, plan: Plan, device: torch.device) -> bool:

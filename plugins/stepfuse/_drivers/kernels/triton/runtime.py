@@ -47,7 +47,7 @@ def _release(version: str) -> tuple[int, ...]:
 @cache
 def missing() -> str | None:
     """Why Triton cannot be used at all, if it cannot."""
-    install = f'pip install "{requirement()}"'  # cmd.exe would pass on single quotes
+    install = "`stepfuse setup triton`"
     try:
         # A folder that an uninstall left behind imports, but has none of these.
         from triton import __version__, jit, language  # noqa: F401
