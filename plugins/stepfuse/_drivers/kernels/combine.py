@@ -15,10 +15,11 @@ from stepfuse._language.trace import SKIPPED
 from stepfuse._language.values import Value, source_of
 
 from . import ir
-from .ir import Expression, KernelOp, apply, lanes_along, load, select
+from .ir import Expression, KernelOp, Term, apply, lanes_along, load, select
 from .places import Places
 from .table import Entry
 from .tile import Tile
+from .tiling import power_of_two
 
 _PARTS_IN_A_TILE = 8
 
@@ -27,9 +28,10 @@ def combine(entry: Entry, level: int) -> None:
     """Write the body of the kernel that follows pass ``level``."""
     code, schedule = entry.code, entry.schedule
     totals = schedule.totals_of(level)
-    swept = [total for total in totals if schedule.is_divided(source_of(total))]
+    swept = schedule.swept(level)
     for total in swept:
-        _add_parts(entry, total)
+        if total not in schedule.added_apart(level):
+            _add_parts(entry, total, 0, 1)
     code.do(ir.Barrier())
     for total in totals:
         if total not in swept:
@@ -49,8 +51,19 @@ def combine(entry: Entry, level: int) -> None:
                 tile.store([x for x in schedule.shared_stores if schedule.domains[x.old] == domain])
 
 
-def _add_parts(entry: Entry, total: Value) -> None:
-    """The parts are the rows of a matrix. Replace the first with their sum."""
+def add_vectors(entry: Entry, level: int) -> None:
+    """Write the body of a kernel in which a tensor's regions share out its `added_apart`."""
+    regions = reduce(operator.mul, map(entry.regions, sorted(entry.schedule.tiling.cut)))
+    region = entry.code.let(apply(KernelOp.PROGRAM) - entry.field("first"))
+    for total in entry.schedule.added_apart(level):
+        _add_parts(entry, total, region, entry.code.let(regions))
+
+
+def _add_parts(entry: Entry, total: Value, program: Term, programs: Expression | int) -> None:
+    """The parts are the rows of a matrix. Replace the first with their sum.
+
+    The programs take turns at its tiles of columns.
+    """
     code, tiling, domain = entry.code, entry.schedule.tiling, entry.schedule.domains[total]
     counts = map(entry.regions, sorted(entry.schedule.reduced_axes(total) & tiling.cut))
     parts = code.let(reduce(operator.mul, counts, ir.expression(tiling.repeats(domain.axes))))
@@ -62,8 +75,9 @@ def _add_parts(entry: Entry, total: Value) -> None:
         index = code.let(tiles * blocks[axis] + code.let(lanes_along(axis, blocks)))
         return index, [code.let(index < end)] if blocks[axis] > 1 else []
 
-    with code.loop(0, select(parts > 1, entry.ceiling(size, blocks[1]), 0)) as left:
-        column, in_row = along(1, left, size)
+    turns = entry.ceiling(entry.ceiling(size, blocks[1]) - program, programs)
+    with code.loop(0, select(parts > 1, turns, 0)) as turn:
+        column, in_row = along(1, turn * programs + program, size)
         running = code.accumulator(apply(KernelOp.ZEROS, detail=blocks))
         with code.loop(0, entry.ceiling(parts, rows)) as top:
             row, in_column = along(0, top, parts)
@@ -100,11 +114,14 @@ def _walk(
 ) -> Iterator[Tile]:
     """Loop over the tiles of ``domain`` along some of its axes, whose counters join ``at``."""
     tiling, at = entry.schedule.tiling, {} if at is None else at
-    blocks = [1 if x in tiling.tiled else n // tiling.fold for x, n in enumerate(tiling.blocks)]
-    if tiled := domain.axes & tiling.tiled:
+    walked, blocks = tiling.tiled, [*tiling.blocks]
+    if tiling.fold > 1 and not tiling.geometry.narrow:  # unfolded, a window fits in a tile
+        walked, blocks[2] = walked - {2}, power_of_two(tiling.lengths[2])
+    blocks = [1 if axis in walked else n for axis, n in enumerate(blocks)]
+    if tiled := domain.axes & walked:
         blocks[max(tiled)] = tiling.geometry.tile // math.prod(blocks[x] for x in domain.axes)
     with ExitStack() as loops:
-        for axis in sorted(along.axes & tiling.tiled):
+        for axis in sorted(along.axes & walked):
             tiles = entry.ceiling(entry.length(axis), blocks[axis])
             at[axis] = loops.enter_context(entry.code.loop(0, tiles))
         yield Tile(Places(entry, blocks, at))

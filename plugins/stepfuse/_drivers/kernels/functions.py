@@ -18,6 +18,9 @@ from .ir import Expression, apply, least, select
 
 #: Of the series in `atan`.
 SINGLE_TERMS, DOUBLE_TERMS = 5, 12
+# A small whole number that is added to this becomes its low bits. A GPU's conversions are slower.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
+_BITS_OF_ONE = 0x3F800000
 
 
 def memory_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,6 +33,8 @@ def decoded(x: Expression, dtype: torch.dtype) -> Expression:
         return ((x.to(torch.int32) & 0xFF) << FRACTION_WIDTH).view(torch.float32)
     if dtype == torch.bfloat16:
         return (x.to(torch.int32) << 16).view(torch.float32)
+    if dtype == torch.int8:
+        return (x.to(torch.int32) + _ROUNDER_BITS).view(torch.float32) - _ROUNDER
     return x if dtype == torch.float32 else x.to(torch.float32)
 
 
@@ -40,7 +45,7 @@ def encoded(x: Expression, dtype: torch.dtype) -> Expression:
     if dtype == torch.uint8:
         return (x.view(torch.int32) >> FRACTION_WIDTH).to(torch.int8)
     if dtype == torch.int8:  # a code is a whole number already
-        return x.to(torch.int32).to(torch.int8)
+        return (x + _ROUNDER).view(torch.int32).to(torch.int8)
     return x if dtype == torch.float32 else x.to(dtype)
 
 
@@ -56,6 +61,12 @@ def noise(code: Builder, offset: Expression, key: Expression) -> Expression:
     x = code.let((x ^ (x >> 16)) * 0x7FEB352D)
     x = code.let((x ^ (x >> 15)) * 0x846CA68B)
     return code.let((x >> 16).to(torch.int32))
+
+
+def fraction(draws: Expression, bits: int) -> Expression:
+    """Their low ``bits`` as a number from 0 up to 1, by way of one from 1 up to 2."""
+    low = draws & (2**bits - 1)
+    return ((low << (FRACTION_WIDTH - bits)) + _BITS_OF_ONE).view(torch.float32) - 1.0
 
 
 def atan(code: Builder, x: Expression, terms: int) -> Expression:

@@ -213,7 +213,6 @@ class Sweep(NamedTuple):
     """What a kernel that walks whole tensors keeps in hand, for a target to size its threads by."""
 
     stores: bool
-    running_sums: int
     vectorised: bool
 
 

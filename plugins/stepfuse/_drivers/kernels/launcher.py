@@ -62,7 +62,7 @@ class _Table:
 class Launcher:
     def __init__(self) -> None:
         self._tables: Recent[_Table] = Recent()
-        self._numbers: dict[tuple[Coefficients, torch.device], Tensor] = {}
+        self._numbers: dict[tuple[Coefficients, torch.device], tuple[Tensor, range]] = {}
 
     def run(self, jobs: Iterable[Job], sums: Sums) -> None:
         for wave in _waves(jobs):
@@ -106,20 +106,23 @@ class Launcher:
         table.launch.run(table.tensor, sums.ledger(job.device))
 
     def _number_addresses(self, target: Target, job: Job) -> Iterable[int]:
-        batch, rows = job.batch, {}
-        distinct = batch.assignments[:1] if batch.is_uniform() else batch.assignments
-        for coefficients in set(map(itemgetter(1), distinct)):
-            numbers = self._placed(target, coefficients, job.device)
-            start, size = numbers.data_ptr(), numbers.stride(0) * numbers.itemsize
-            rows[coefficients] = range(start, start + len(numbers) * size, size)
-        addresses = array("q", [rows[coefficients][lane] for _, coefficients, lane in distinct])
-        return addresses * (len(batch.assignments) // len(distinct))
+        assignments = job.batch.assignments
+        if job.batch.is_uniform():
+            _, coefficients, lane = assignments[0]
+            address = self._lanes(target, coefficients, job.device)[lane]
+            return array("q", [address]) * len(assignments)
+        distinct = set(map(itemgetter(1), assignments))
+        lanes = {each: self._lanes(target, each, job.device) for each in distinct}
+        return [lanes[coefficients][lane] for _, coefficients, lane in assignments]
 
-    def _placed(self, target: Target, coefficients: Coefficients, device: torch.device) -> Tensor:
-        if (coefficients, device) not in self._numbers:
+    def _lanes(self, target: Target, coefficients: Coefficients, device: torch.device) -> range:
+        """The address of each lane's numbers on the device."""
+        if (placed := self._numbers.get((coefficients, device))) is None:
             numbers = scalars.evaluate(coefficients.formulas, device, bookkeeping.evaluator(target))
-            self._numbers[coefficients, device] = numbers
-        return self._numbers[coefficients, device]
+            start, size = numbers.data_ptr(), numbers.stride(0) * numbers.itemsize
+            lanes = range(start, start + len(numbers) * size, size)
+            placed = self._numbers[coefficients, device] = (numbers, lanes)
+        return placed[1]
 
 
 def _waves(jobs: Iterable[Job]) -> Iterator[list[Job]]:

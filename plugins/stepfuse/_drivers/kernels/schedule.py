@@ -1,7 +1,8 @@
 """A rule's passes over a tiled tensor.
 
 Each pass is a *sweep*, with a program for each region, and then a *combine*, with a program for
-each tensor, which adds up the regions' partial sums in a fixed order.
+each tensor, which adds up the regions' partial sums in a fixed order. On a GPU a kernel between
+the two adds up those that are vectors.
 """
 
 from __future__ import annotations
@@ -29,6 +30,16 @@ class Schedule(Passes):
         self.kept = self._worth_keeping() if geometry.narrow else []
         #: What lies in the scratch memory.
         self.scratched = [*self.totals, *self.kept]
+
+    def swept(self, level: int) -> list[Value]:
+        """The totals that a pass's sweep leaves in parts."""
+        return [total for total in self.totals_of(level) if self.is_divided(source_of(total))]
+
+    def added_apart(self, level: int) -> list[Value]:
+        """Those with too many parts for one of a GPU's programs: the sums of rows or columns."""
+        if self.tiling.geometry.narrow:
+            return []
+        return [total for total in self.swept(level) if self.domains[total].axes]
 
     def parts(self, value: Value) -> int:
         """The number of partial sums behind each element of a value in the scratch memory."""

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
-from stepfuse._language.values import Value, source_of
+from stepfuse._language.values import Value
 
-from .combine import combine
+from .combine import add_vectors, combine
 from .ir import Kernel, KernelOp, Sweep, apply, argument, load
 from .schedule import Schedule
 from .sweep import Sweeper
 from .table import ARGUMENTS, Entry, Setting
 
 _PROGRAM = apply(KernelOp.PROGRAM)
+_OWNER = load(argument("owners") + _PROGRAM)
 
 
 class Stage(NamedTuple):
@@ -26,14 +27,17 @@ class Stage(NamedTuple):
 def lower(schedule: Schedule, setting: Setting) -> Iterator[Stage]:
     for level in range(schedule.last + 1):
         totals, last = schedule.totals_of(level), level == schedule.last
-        swept = [total for total in totals if schedule.is_divided(source_of(total))]
-        stores = schedule.divided_stores if last else []
+        swept, stores = schedule.swept(level), schedule.divided_stores if last else []
         if swept or stores:
-            entry = Entry(schedule, setting, load(argument("owners") + _PROGRAM), sweeps=True)
-            sweeper = Sweeper(entry)
-            sweeper.sweep(swept, stores)
-            sweep = Sweep(last, sweeper.running_sums, schedule.tiling.vectorised)
+            entry = Entry(schedule, setting, _OWNER, sweeps=True)
+            Sweeper(entry).sweep(swept, stores)
+            sweep = Sweep(last, schedule.tiling.vectorised)
             yield Stage(Kernel("sweep", ARGUMENTS, entry.code.body(), sweep), entry.touched)
+        if schedule.added_apart(level):
+            entry = Entry(schedule, setting, _OWNER, sweeps=False)
+            add_vectors(entry, level)
+            sweep = Sweep(stores=False, vectorised=False)
+            yield Stage(Kernel("add_vectors", ARGUMENTS, entry.code.body(), sweep), entry.touched)
         if totals or (last and (schedule.shared_stores or schedule.trace.sums)):
             entry = Entry(schedule, setting, _PROGRAM, sweeps=False)
             combine(entry, level)

@@ -23,8 +23,6 @@ class Sweeper:
         self._entry, self._code = entry, entry.code
         self._schedule, self._tiling = entry.schedule, entry.schedule.tiling
         let, tiling = entry.code.let, self._tiling
-        #: The most sums that are kept in registers at once.
-        self.running_sums = 0
         self._region: dict[int, Expression] = {}  # its place along each axis that is cut
         rest = let(apply(KernelOp.PROGRAM) - entry.field("first"))
         for axis in sorted(tiling.cut - {0}, reverse=True):
@@ -34,8 +32,9 @@ class Sweeper:
         # Of each loop, in tiles.
         self._starts = dict.fromkeys(tiling.looped, expression(0))
         self._ends = {x: entry.ceiling(entry.extent(x), tiling.blocks[x]) for x in tiling.looped}
-        self._starts[0] = let(rest * entry.field("span"))
-        self._ends[0] = let(least(self._starts[0] + entry.field("span"), self._ends[0]))
+        if 0 in tiling.looped:
+            self._starts[0] = let(rest * entry.field("span"))
+            self._ends[0] = let(least(self._starts[0] + entry.field("span"), self._ends[0]))
 
     def sweep(self, totals: Sequence[Value], stores: Sequence[Store]) -> None:
         def stride_of(value: Value) -> int:
@@ -49,7 +48,7 @@ class Sweeper:
             if stride > 1:
                 self._walk_samples(stride, summed, stored)
             else:
-                at = {axis: place for axis, place in self._region.items() if axis}
+                at = {x: place for x, place in self._region.items() if x not in self._starts}
                 full = self._tiling.geometry.narrow and self._tiling.vectorised
                 self._walk(self._tiling.looped, at, full, summed, {}, stored)
 
@@ -117,7 +116,6 @@ class Sweeper:
         stores: Sequence[Store],
     ) -> dict[Value, Expression]:
         """All the work on one tile. Returns the summands of the ``totals`` that are not running."""
-        self.running_sums = max(self.running_sums, len(running))
         tile.fetch([*(store.new for store in stores), *map(source_of, [*running, *totals])])
         for total, accumulator in running.items():
             self._code.do(Accumulate(accumulator, tile.summand(total)))

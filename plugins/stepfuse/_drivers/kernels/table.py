@@ -91,7 +91,9 @@ class Entry:
     def regions(self, axis: int) -> Expression:
         """How many there are along an axis that is cut."""
         tiling = self.schedule.tiling
-        tiles = self.ceiling(self.length(axis), tiling.blocks[axis] * tiling.fold ** (axis == 1))
+        if axis == 2 and tiling.fold > 1:
+            return expression(tiling.regions([axis]))
+        tiles = self.ceiling(self.length(axis), tiling.blocks[axis])
         return self.ceiling(tiles, self.field("span")) if axis == 0 else tiles
 
     def ceiling(self, count: Expression, divisor: Expression | int) -> Expression:

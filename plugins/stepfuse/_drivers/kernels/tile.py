@@ -119,8 +119,7 @@ class Tile:
         if op is Op.SAMPLE or is_guarded_gradient(value):
             return self.value(value.args[0], value.detail or stride)
         if op is Op.NOISE:
-            low = self._draws(value) & (2**value.detail - 1)
-            return low.to(torch.float32) * 2.0**-value.detail
+            return functions.fraction(self._draws(value), value.detail)
         if op is Op.BLOCK_SCALE:
             return self._spread(self._block_scale(value))
         if not value.args:

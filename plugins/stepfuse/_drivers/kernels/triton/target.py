@@ -70,7 +70,7 @@ def _threads(kernel: Kernel) -> Threads:
     sweep = kernel.sweep
     if sweep is None:
         return Threads(1 if kernel.name == "bookkeeping" else 8)
-    # Threads take fewer elements where each needs more registers, for state or running sums.
-    warps = 8 if sweep.stores or sweep.running_sums > 1 else 4
+    # A thread that stores holds all the state of its elements, so it takes half as many.
+    warps = 4 if sweep.stores else 2
     # Unless it is given a limit, ptxas makes some of these spill to get down to 64 registers.
     return Threads(warps, None if sweep.stores or sweep.vectorised else 128)
