@@ -74,5 +74,7 @@ def full_precision(device: torch.device) -> Iterator[None]:
 
 
 def double_dtype(device: torch.device) -> torch.dtype:
-    """Apple GPUs have no doubles."""
+    """The widest float of the device. Apple's GPUs have no doubles, nor do many of Intel's."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else torch.float32
     return torch.float32 if device.type == "mps" else torch.float64

@@ -2,15 +2,22 @@
 
 import copy
 import logging
+import sys
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import cases
 import published
 import stepfuse
+import traffic
 from cases import assert_same, run
 from marks import each_optimizer, each_variant, each_variant_at_length
+from stepfuse import _devices
 
 
 @each_variant_at_length
@@ -176,3 +183,52 @@ def test_kron_logs_the_size_of_small_factors_too(caplog):
     with caplog.at_level(logging.INFO, "stepfuse"):
         stepfuse.Kron(cases.parameters([(500, 100)]))
     assert "will take 1.04 MB" in caplog.text
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@each_optimizer
+def test_a_gradient_that_is_negated_by_a_flag_steps_as_any_other(make, fused):
+    results = []
+    for lazy_steps in ((), (0, 3)):  # the first step, and one after some that were alike
+        params = cases.parameters([(1,), (1,), (40, 3)])
+        optimizer = make(params, fused_back_pass=fused)
+        for step in range(4):
+            for index, param in enumerate(params):
+                grad = cases.gradient(param, index, step)
+                param.grad = torch._neg_view(-grad) if step in lazy_steps and index else grad
+                if fused:
+                    optimizer.step_param(param)
+            optimizer.step()
+        results.append(params)
+    assert_same(*results)
+
+
+def test_a_parameter_that_is_negated_by_a_flag_is_refused():
+    param = torch.nn.Parameter(torch.ones(1, dtype=torch.complex64).conj().imag)
+    param.grad = torch.ones(1)
+    with pytest.raises(ValueError, match="resolve_neg"):
+        stepfuse.AdamW([param]).step()
+
+
+@pytest.mark.parametrize("name", cases.PLAIN)
+def test_a_device_without_doubles_is_given_none(name, monkeypatch):
+    """As Intel's Arc, which the meta device stands in for."""
+    arc = torch.device("xpu", 0)
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: Mock(has_fp64=False))
+    widest, real = _devices.double_dtype(arc), _devices.double_dtype
+    for module in [x for name, x in sys.modules.items() if name.startswith("stepfuse.")]:
+        if getattr(module, "double_dtype", None) is real:
+            monkeypatch.setattr(module, "double_dtype", lambda _: widest)
+    seen = set()
+
+    class Dtypes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            seen.update(x.dtype for x in tree_leaves(result) if torch.is_tensor(x) and x.is_meta)
+            return result
+
+    make = partial(cases.PLAIN[name], max_grad_norm=1.0, state_bits=8)
+    with Dtypes(), traffic.dry_run(make, [(128, 64), (7,)], torch.bfloat16, "torch") as optimizer:
+        optimizer.eval()
+    assert torch.float32 in seen
+    assert torch.float64 not in seen

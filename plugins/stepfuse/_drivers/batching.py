@@ -91,8 +91,16 @@ def _batch(members: Members, pick: Picker, work: Work) -> Batch:
             f"A parameter of shape {tuple(first.shape)} has a gradient of another size. Its data "
             "was replaced after backward: set its grad to None when you do that."
         )
-    if countOf(map(_DEVICE, grads), first.device) < len(grads):  # offloaded after backward
-        return Batch(members, [grad.to(first.device) for grad in grads], pick(work.assignments))
+    if any(map(Tensor.is_neg, members.params)):
+        raise ValueError(
+            f"A parameter of shape {tuple(first.shape)} is a lazily negated view, as the imaginary "
+            "part of a conjugate is. Make the parameter from tensor.resolve_neg()."
+        )
+    # A gradient may have been offloaded after backward. One that came through a conjugate may be
+    # negated by a flag alone, which a kernel would not see.
+    if countOf(map(_DEVICE, grads), first.device) < len(grads) or any(map(Tensor.is_neg, grads)):
+        plain = [grad.to(first.device).resolve_neg() for grad in grads]
+        return Batch(members, plain, pick(work.assignments))
     dense = not members.sharded and all(map(Tensor.is_contiguous, [*members.params, *grads]))
     return Batch(members, grads, pick(work.assignments), dense)
 

@@ -17,6 +17,7 @@ from stepfuse._state.encoding import Precision
 
 from .algorithm import Algorithm
 from .cohorts import Cohort, each_apart
+from .tensor_options import as_number
 
 _FEW = 4
 
@@ -59,7 +60,8 @@ class Planner:
         return any(self._rates_of(places) != rates for places, rates in self._rates)
 
     def _rates_of(self, places: Sequence[int]) -> list[Any]:
-        return [*map(itemgetter("lr"), map(self._run.groups.__getitem__, places))]
+        groups = map(self._run.groups.__getitem__, places)
+        return [*map(as_number, map(itemgetter("lr"), groups))]  # a tensor may be changed in place
 
     def _phases(
         self, places: list[int], slots: Sequence[Slot], states: Sequence[dict[str, Any]]

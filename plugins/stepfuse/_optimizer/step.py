@@ -112,7 +112,8 @@ class Stepper:
         if slot in self._taken:
             raise _updated_twice(slot)
         self._taken[slot] = weakref.ref(grad)
-        return Gradients([slot], [grad])
+        # Ranks exchange a gradient's memory, which lacks a sign that is only a flag.
+        return Gradients([slot], [grad.resolve_neg() if grad.is_neg() else grad])
 
     def untaken(self) -> Gradients:
         self._number_parameters()
@@ -261,6 +262,8 @@ def _updated_twice(slot: Slot) -> RuntimeError:
         f"Parameter {slot.index}, of shape {tuple(slot.param.shape)}, would be updated twice "
         "in one step. Call optimizer.step() once after each iteration. To accumulate "
         "gradients, run each backward but the last under `with optimizer.accumulating():`. "
+        "Do the same for a backward that is not meant to train this tensor, as in a GAN. If "
+        "another optimizer has taken over, call remove_hooks() on this one. "
         "If checkpointed segments share this tensor, pass use_reentrant=False to checkpoint, "
         "or set fused_back_pass=False."
     )

@@ -16,6 +16,8 @@ from torch import Tensor, UntypedStorage
 from stepfuse._devices import upload
 from stepfuse._language.trace import StateKey, StateSpec, Trace
 
+from .stacks import empty_stack
+
 #: Takes some of a list's items.
 Picker: TypeAlias = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -102,7 +104,7 @@ class Block:
         return all(entry.untyped_storage() is memory() for entry, memory in pairs)
 
     def make(self, key: StateKey, spec: StateSpec, states: Sequence[dict[str, Any]]) -> None:
-        stack = torch.empty((len(self), *spec.saved_shape), dtype=spec.dtype, device=self.device)
+        stack = empty_stack((len(self), *spec.saved_shape), spec.dtype, self.device)
         entries = [_read(state, key) for state in states]
         if any(entry is None for entry in entries):
             if callable(spec.start):
