@@ -1,109 +1,142 @@
-"""Runs the kernels' checks and benchmarks on a GPU, and writes a table and a chart.
+"""Runs the benchmarks and the tests on a GPU, and writes a report with a chart.
 
-The most telling results come first, and each is written at once. It needs only torch and Triton:
-nothing has to be installed, and nothing is downloaded.
+Each result is saved at once, and the same command goes on from where an earlier one stopped.
+It installs and downloads nothing.
 """
 
 from __future__ import annotations
 
 import argparse
-import importlib.util
+import hashlib
 import os
+import subprocess
 import sys
+import tempfile
 import traceback
+import zipfile
+from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import gpu_checks
+import gpu_page
+from gpu_results import Results
+
 ROOT = Path(__file__).resolve().parents[1]
-PEERS = "prodigy-plus-schedule-free==2.0.1 timm==1.0.32 opt_einsum bitsandbytes"
+PEERS = "bitsandbytes prodigyopt==1.1.2 prodigy-plus-schedule-free==2.0.1 timm==1.0.32 opt_einsum"
+_PEER_MODULES = ("bitsandbytes", "prodigyopt", "prodigyplus", "timm")
+_REHEARSAL = "A rehearsal on a simulated device: no figure means anything"
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    install = f"made by: pip install --no-deps --target FOLDER {PEERS}"
-    parser.add_argument("--peers", type=Path, help=f"the published optimizers, {install}")
+    download = f"made by: pip download --no-deps -d FOLDER {PEERS}"
+    parser.add_argument("--peers", type=Path, help=f"the published optimizers, {download}")
     parser.add_argument(
         "--out", type=Path, default=Path("build/gpu-report"), help="default: %(default)s"
     )
     parser.add_argument("--only", choices=("checks", "goals"), help="run one half")
+    parser.add_argument("--fresh", action="store_true", help="discard the results so far")
     parser.add_argument(
         "--workers", type=int, default=min(12, os.cpu_count() or 1), help="processes for the checks"
     )
     parser.add_argument(
-        "--rehearse",
-        action="store_true",
-        help="try this script on a CPU, on tiny tensors under Triton's interpreter",
+        "--rehearse", action="store_true", help="try this script on a simulated device, in small"
     )
-    return parser.parse_args()
+    args = parser.parse_args()
+    if args.peers and not args.peers.is_dir():
+        parser.error(f"--peers {args.peers} is no folder. It can be {download}")
+    return args
 
 
 def main() -> None:
     args = arguments()
-    sys.path[:0] = [str(x) for x in (ROOT / "plugins", ROOT / "tests", args.peers) if x]
-    if args.rehearse:
-        os.environ["TRITON_INTERPRET"] = "1"
+    sys.path[:0] = map(str, (ROOT / "plugins", ROOT, ROOT / "tests"))
+    from gpu import simulate
+
+    if args.rehearse and not simulate.is_active():
+        try:
+            sys.exit(subprocess.call([sys.executable, *sys.argv], env=simulate.environment()))
+        except simulate.Unavailable as error:
+            sys.exit(str(error))
+    # Windows cannot delete a library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as unpacked:
+        if args.peers:
+            for wheel in args.peers.glob("*.whl"):
+                with zipfile.ZipFile(wheel) as archive:
+                    archive.extractall(unpacked)
+            sys.path[:0] = (unpacked, str(args.peers))
+        sys.exit(_report(args, rehearsing=simulate.is_active()))
+
+
+def _report(args: argparse.Namespace, rehearsing: bool) -> bool:
+    """Returns whether anything failed."""
+    setup = _setup(rehearsing)
+    if args.only != "checks" and (missing := [x for x in _PEER_MODULES if not find_spec(x)]):
+        sys.exit(f"Not installed: {', '.join(missing)}. Pass --peers (see --help).")
+    if args.only != "goals" and not find_spec("pytest"):
+        sys.exit("The checks need pytest. Install it, put its wheels in --peers, or --only goals.")
+    args.out.mkdir(parents=True, exist_ok=True)
+    if args.fresh:
+        (args.out / "results.json").unlink(missing_ok=True)
+    results, finished = Results(args.out / "results.json", setup), True
+    try:
+        # No time matters unless the main kernels are right.
+        if args.only != "goals":
+            first = ["-m", "telling", *["-k", "adamw"] * rehearsing]
+            finished = gpu_checks.run(results, ROOT, first, args.workers)
+        if args.only != "checks":
+            _measure(results, args.out, rehearsing)
+        if args.only != "goals":
+            rest = ["-m", "telling", "-k", "nag"] if rehearsing else ["-m", ""]
+            finished &= gpu_checks.run(results, ROOT, rest, args.workers)
+    finally:
+        results.reload()
+        print(gpu_page.write(results, args.out))
+    return bool(results.errors()) or not finished
+
+
+def _setup(rehearsing: bool) -> dict[str, str]:
+    """All that the results depend on. Stops the script if the kernels cannot run."""
     import torch
 
-    import gpu_checks
-    import gpu_goals
-    from bar_chart import bar_chart
     from stepfuse._drivers.kernels.trial import device_fault
     from stepfuse._drivers.kernels.triton.target import TRITON
 
-    device = "cpu" if args.rehearse else "cuda"
-    if not args.rehearse and not torch.cuda.is_available():
+    if not torch.cuda.is_available():
         sys.exit("torch finds no CUDA GPU. To try the script itself, pass --rehearse.")
-    if reason := device_fault(TRITON, torch.device(device)):
+    if reason := device_fault(TRITON, torch.device("cuda")):
         sys.exit(f"Triton cannot run here: {reason}.")
-    missing = [x for x in ("prodigyplus", "timm") if not importlib.util.find_spec(x)]
-    if args.only != "checks" and missing:
-        sys.exit(f"{missing[0]} is not installed. Pass --peers (see --help), or --only checks.")
+    import triton
 
-    card = (
-        "A rehearsal on a CPU: no figure means anything"
-        if args.rehearse
-        else torch.cuda.get_device_name()
-    )
-    versions = f"torch {torch.__version__}, Triton {importlib.import_module('triton').__version__}"
-    args.out.mkdir(parents=True, exist_ok=True)
-    failures: list[str] = []
-    with open(args.out / "report.md", "w", encoding="utf-8") as file:
+    folders = ("plugins", "benchmarks", "tests")
+    sources = sorted(file for folder in folders for file in (ROOT / folder).rglob("*.py"))
+    return {
+        "title": _REHEARSAL if rehearsing else torch.cuda.get_device_name(),
+        "versions": f"torch {torch.__version__}, Triton {triton.__version__}",
+        "code": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest(),
+    }
 
-        def write(text: str) -> None:
-            for stream in (file, sys.stdout):
-                print(text, file=stream, flush=True)
 
-        def check(title: str, found: list[Any]) -> None:
-            write(f"## {title}\n")
-            before = len(failures)
-            for failure in gpu_checks.failures(found, device, args.workers):
-                failures.append(failure)
-                write(f"```\n{failure}```\n")
-            write(f"{len(found) - len(failures) + before} of {len(found)} checks passed.\n")
+def _measure(results: Results, folder: Path, small: bool) -> None:
+    import iteration
+    from gpu_goals import Goals
 
-        write(f"# {card}\n\n{versions}\n")
-        if args.only != "goals":
-            check("The main kernels", gpu_checks.first_checks())
-        if args.only != "checks":
-            write("## Goals\n\n| Measure | Result | Goal | Met | From |\n|---|---|---|---|---|")
-            bars = []
-            for measure in gpu_goals.measures(device):
-                try:
-                    for goal in measure():
-                        met = "yes" if goal.share >= 1 else "no"
-                        write(
-                            f"| {goal.name} | {goal.result} | {goal.aim} | {met} | {goal.detail} |"
-                        )
-                        bars.append((goal.name, goal.share, goal.result))
-                        (args.out / "goals.svg").write_text(bar_chart(card, bars), encoding="utf-8")
-                except Exception as error:  # the other goals are still worth having
-                    traceback.print_exc()
-                    failures.append(repr(error)[:200])
-                    write(f"| A measure failed | | | no | `{failures[-1]}` |")
-            write("\n![Each result as a share of its goal](goals.svg)\n")
-        if args.only != "goals":
-            check("Everything else", gpu_checks.other_checks(device))
-    sys.exit(bool(failures))
+    sizes = iteration.TINY if small else iteration.SDXL
+    measures: dict[tuple[str, str], Callable[[], Iterable[Any]]] = {
+        ("iteration", "a whole iteration"): lambda: iteration.measure(iteration.OPTIMIZERS, sizes),
+        **{("goals", name): measure for name, measure in Goals(small).measures().items()},
+    }
+    for (section, name), measure in measures.items():
+        if results.is_done(section, name):
+            continue
+        print(f"Measuring {name}", file=sys.stderr, flush=True)
+        try:
+            results.record(section, name, rows=[*measure()])
+        except Exception:  # the other figures are still worth having
+            results.record(section, name, error=traceback.format_exc())
+        gpu_page.write(results, folder)
 
 
 if __name__ == "__main__":

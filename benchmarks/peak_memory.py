@@ -1,13 +1,13 @@
-"""Peak memory of weights, gradients, state and temporaries, fused and unfused. Linux only.
+"""Peak memory of weights, gradients, state and temporaries, fused and unfused.
 
-Each run has a process of its own. Activations are left out: fusing does not change them.
+Each run has a process of its own. Activations are left out: fusing does not change them. On a CPU
+it needs Linux.
 """
 
 from __future__ import annotations
 
 import argparse
 import multiprocessing
-import resource
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -38,6 +38,8 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
 def _peak_bytes(device: str) -> int:
     if device == "cuda":
         return torch.cuda.max_memory_allocated()
+    import resource  # Windows has none, and needs only the GPU's figure
+
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

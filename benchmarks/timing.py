@@ -13,21 +13,27 @@ import torch
 CYCLE = 8
 
 
+def in_turns(steps: list[Callable[[], Any]], device: str) -> list[float]:
+    """The seconds that one call of each function takes, until the device has done its work."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    times = []
+    for step in steps:
+        wait()
+        start = time.perf_counter()
+        step()
+        wait()
+        times.append(time.perf_counter() - start)
+    return times
+
+
 def medians(steps: list[Callable[[], Any]], seconds: float, device: str) -> list[float]:
     """Each function's median time in ms, after a first call that makes its state."""
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    for step in steps:
-        step()
-    times: list[list[float]] = [[] for _ in steps]
+    in_turns(steps, device)
+    rounds: list[list[float]] = []
     end = time.perf_counter() + seconds
-    while len(times[0]) < 2 or (time.perf_counter() < end and len(times[0]) < 100):
-        for step, record in zip(steps, times, strict=True):
-            wait()
-            start = time.perf_counter()
-            step()
-            wait()
-            record.append(1e3 * (time.perf_counter() - start))
-    return [statistics.median(record) for record in times]
+    while len(rounds) < 2 or (time.perf_counter() < end and len(rounds) < 100):
+        rounds.append(in_turns(steps, device))
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def repeated(step: Callable[[], Any], count: int) -> Callable[[], Any]:
