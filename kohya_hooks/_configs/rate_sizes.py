@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from stepfuse._optimizer.host import ADAM_SIZED
@@ -20,7 +21,10 @@ LARGEST_MULTIPLIER = 10
 _USUAL_MULTIPLIER = 2
 
 
-def review(rates: list[Rate], optimizer: Any, settings: Settings, findings: Findings) -> None:
+def review(
+    rates: list[Rate], peak: float, optimizer: Any, settings: Settings, findings: Findings
+) -> None:
+    """``peak`` is the most that the scheduler multiplies the rates by."""
     name, options = optimizer.declaration.name, optimizer.param_groups[0]
     if options.get("relative_step"):
         return
@@ -28,14 +32,11 @@ def review(rates: list[Rate], optimizer: Any, settings: Settings, findings: Find
     _review_small(chosen, name, options, settings, findings)
     for key in dict.fromkeys(rate.key for rate in rates):
         largest = max((rate for rate in rates if rate.key == key), key=lambda rate: rate.value)
+        largest = replace(largest, value=largest.value * peak)
         if "d0" in options:
             _review_multiplier(largest, name, options, findings)
         elif steps_by_its_rate(optimizer) and largest.value >= RUINOUS:
-            # These schedulers are given rates of their own, which may be far lower.
-            is_replaced = settings.text("lr_scheduler") == "piecewise_constant" or (
-                "max_lr" in str(settings.get("lr_scheduler_args"))
-            )
-            (findings.warn if is_replaced else findings.error)(
+            findings.error(
                 f"{name} applies {largest} as it is, which ruins the weights. Only an optimizer "
                 f"that finds its step size wants 1. Lower {largest.place}, for a rate near 1e-4."
             )

@@ -38,7 +38,8 @@ def review(config: Config, findings: Findings) -> Trial | None:
         trial = _try_optimizer(choice, settings, findings)
         if choice.origin.takes_first_rate:
             applied = [replace(applied[0], is_encoders=False)] if applied else []
-        rate_sizes.review(applied, trial.optimizer, settings, findings)
+        peak = schedulers.peak_multiplier(trial.settings)
+        rate_sizes.review(applied, peak, trial.optimizer, settings, findings)
         if choice.origin.takes and trial.optimizer.param_groups[0].get("relative_step"):
             schedulers.read_options(settings, findings)  # Kohya makes a scheduler of its own
         else:

@@ -34,14 +34,15 @@ NAMED = {
 }
 _IN_MUSUBI = {"rex": ("rex_alpha", "rex_beta")}
 _CURVES = ("linear", "cosine", "1-sqrt")
-_NUMBER = r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*"
+_NUMBER = r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*"
+_RULES = rf"({_NUMBER}: *\d+,)*{_NUMBER}"
 _TRIAL_STEPS = 200
 
 
 def review(settings: Settings, optimizer: Any, findings: Findings) -> None:
     """``settings`` are as the optimizer's constructor left them."""
-    if settings.text("optimizer_type").lower().endswith("schedulefree"):
-        return  # Kohya makes no scheduler
+    if not _is_made(settings):
+        return
     steps = None if settings.get("max_train_epochs") else settings.number("max_train_steps")
     warm_up = settings.number("lr_warmup_steps")
     options = read_options(settings, findings)
@@ -65,8 +66,25 @@ def review(settings: Settings, optimizer: Any, findings: Findings) -> None:
         _review_warm_up(warm_up, steps, findings)
 
 
+def peak_multiplier(settings: Settings) -> float:
+    """Return the most that the scheduler multiplies a rate by, or 0 if it has rates of its own."""
+    if not _is_made(settings):
+        return 1
+    options, _ = _arguments.parse(settings.get("lr_scheduler_args"), "lr_scheduler_args")
+    if settings.text("lr_scheduler_type"):
+        return 0 if "max_lr" in options else 1
+    rules = str(options.get("step_rules"))
+    if settings.text("lr_scheduler") == "piecewise_constant" and re.fullmatch(_RULES, rules):
+        return max(float(rule.partition(":")[0]) for rule in rules.split(","))
+    return 1
+
+
+def _is_made(settings: Settings) -> bool:
+    return not settings.text("optimizer_type").lower().endswith("schedulefree")
+
+
 def read_options(settings: Settings, findings: Findings) -> dict[str, Any]:
-    """What Kohya does before it knows which scheduler to make."""
+    """Read what Kohya reads before it knows which scheduler to make."""
     settings.number("lr_decay_steps")
     options, repairs = _arguments.parse(settings.get("lr_scheduler_args"), "lr_scheduler_args")
     for typed, mended in repairs:
@@ -126,7 +144,7 @@ def _review_numbers(name: str, options: dict[str, Any], settings: Settings, rate
             )
     elif name == "piecewise_constant":
         rules = options.get("step_rules")
-        if not isinstance(rules, str) or not re.fullmatch(rf"({_NUMBER}: *\d+,)*{_NUMBER}", rules):
+        if not isinstance(rules, str) or not re.fullmatch(_RULES, rules):
             raise OptionError(
                 f"\"{name}\" needs rules in lr_scheduler_args, such as step_rules='1:100,0.1' for "
                 "the whole rate until step 100 and a tenth after it."

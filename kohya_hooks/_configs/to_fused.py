@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from stepfuse._optimizer.host import OptionError
 
-from .conversion import Editor, arguments_of
+from .conversion import arguments_of
+from .editor import Editor
 from .settings import OWN_HOOKS, Settings
 
 _ACCUMULATES = "While gradient_accumulation_steps is above 1, the gradients stay in memory."

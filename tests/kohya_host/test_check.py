@@ -19,6 +19,7 @@ AUTO = 'optimizer_type = "kohya_hooks.AutoScheduleFree"\nlearning_rate = 1\n'
 UNRATED = 'optimizer_type = "kohya_hooks.Prodigy"\n'
 PRODIGY = UNRATED + "learning_rate = 1\n"
 KOHYAS_ADAFACTOR = 'optimizer_type = "Adafactor"\nlearning_rate = 1e-4\noptimizer_args = '
+PIECEWISE = 'learning_rate = 1\nlr_scheduler = "piecewise_constant"\nlr_scheduler_args = '
 NO_BLOCKS = f'block_lr = "{",".join("0" * 23)}"\n'
 MUSUBI = 'dit = "wan.safetensors"\nnetwork_module = "networks.lora_wan"\n'
 GUI = {"LoRA_type": "Standard", "optimizer": "kohya_hooks.Prodigy", "learning_rate": 1.0}
@@ -131,6 +132,7 @@ def lines(label, out):
             'lr_scheduler_args = ["max_lr=1", "total_steps=9", "cycle_momentum=False"]',
             "Lower max_lr",
         ),
+        (ADAMW + PIECEWISE + "[\"step_rules='1e-4:9,1'\"]", "Lower learning_rate"),
         (UNRATED + "learning_rate = 100", "Lower learning_rate to 1"),
         (AUTO + LORA + 'network_args = ["loraplus_unet_lr_ratio=16"]', "Lower loraplus_unet"),
         (PRODIGY + LORA + 'network_args = ["mid_lr_weight=20"]', "Lower mid_lr_weight"),
@@ -195,11 +197,6 @@ def test_what_would_not_train_is_refused_with_the_fix(config, fix, checked):
         (PRODIGY + "unet_lr = 1e-4\ntrain_text_encoder = false", "ignores unet_lr"),
         (PRODIGY + LORA + 'network_args = ["loraplus_lr_ratio=4"]', "may ruin"),
         (PRODIGY + LORA + 'network_args = ["network_reg_lrs=a.*=1e-4"]', "the modules that it"),
-        (
-            ADAMW + 'learning_rate = 1\nlr_scheduler = "piecewise_constant"\n'
-            "lr_scheduler_args = [\"step_rules='1e-4:9,1e-5'\"]",
-            "Lower learning_rate",
-        ),
         (KOHYAS_ADAFACTOR + '["relative_step=False,"]', "comma after relative_step=False"),
         (KOHYAS_ADAFACTOR + '["relative_step=False", "warmup_init=0,"]', "ignores learning_rate"),
         (
@@ -245,6 +242,7 @@ def test_what_is_doubtful_trains_with_a_warning(config, advice, checked):
         PRODIGY + LORA + "blocks_to_swap = 8",
         PRODIGY + "blocks_to_swap = 0\ndouble_blocks_to_swap = 4",
         'optimizer_type = "kohya_hooks.NAG"\noptimizer_args = ["momentum=0.9"]\nunet_lr = 0.5',
+        ADAMW + PIECEWISE + "[\"step_rules='1e-4:9,1e-5'\"]",
         PRODIGY + "resume = false\nlr_scheduler_type = false",
         PRODIGY.replace("\n", "\r\n") + r"output_dir = 'C:\Users\me'",
         PRODIGY + 'lr_scheduler_type = "CosineAnnealingLR"\nlr_scheduler_args = ["T_max=9"]',
