@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
@@ -29,7 +31,7 @@ class Config(ABC):
 
     @property
     def text(self) -> str:
-        """As it stands, with no byte order mark."""
+        """The config as it now stands, with no byte order mark."""
         return self._text
 
     def _load(self, text: str) -> None:
@@ -67,5 +69,14 @@ class Config(ABC):
         return any(key in self.settings for key in RATES)
 
     def explain(self, message: str) -> str:
-        """``message``, which names Kohya's settings, for someone who edits this format."""
+        """Reword ``message``, which names Kohya's settings, for someone who edits this format."""
         return message
+
+
+def pasting_hint(line: str) -> str:
+    """Name what a web page or a chat has left in a line that does not parse, if anything."""
+    if line.lstrip().startswith("```"):
+        return " Remove the lines of ``` around the config."
+    if odd := re.search("[\u00a0\u200b\u3000\u2018\u2019\u201c\u201d\uff01-\uff5e]", line):
+        return f" The line has a {unicodedata.name(odd[0]).lower()}. Type it again in plain ASCII."
+    return ""

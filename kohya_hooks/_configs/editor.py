@@ -15,6 +15,7 @@ _REASONS = {
     "behaviour": "it keeps the maths of the release that the config was written for",
     "momentum": "Kohya gives SGDNesterov that momentum",
     "decouple": "it is D-Adapt Adam's default",
+    "weight_decay": "SGDNesterov's momentum multiplied the old value",
     "state_bits": "the old type kept 8-bit state",
     "fused_back_pass": "it updates each weight inside backward, with no launcher",
 }

@@ -8,6 +8,8 @@ from .findings import Findings
 from .optimizer_types import Choice
 from .settings import Settings
 
+_READ_THE_DEFAULT_RATE = ("polynomial", "cosine_with_min_lr")
+
 
 def review(choice: Choice, settings: Settings, findings: Findings) -> None:
     origin, name = choice.origin, choice.name
@@ -34,12 +36,16 @@ def review(choice: Choice, settings: Settings, findings: Findings) -> None:
     if origin.ours == "Adafactor" and settings.text("lr_scheduler").startswith("adafactor"):
         findings.error('lr_scheduler "adafactor" needs relative steps. Choose "constant".')
     applied = rates.applied(settings)
-    for key in {"learning_rate", *(rate.key for rate in applied)} - {"text_encoder_lr", "block_lr"}:
+    read = {rate.key for rate in applied}
+    # Adafactor alone does not check a default rate, which only these schedulers then read.
+    if origin.ours != "Adafactor" or settings.text("lr_scheduler") in _READ_THE_DEFAULT_RATE:
+        read.add("learning_rate")
+    for key in read - {"text_encoder_lr", "block_lr"}:
         settings.number(key)
     if origin.ours in ("Prodigy", "DAdaptAdan", "Lion") and not settings.number("learning_rate"):
         findings.error(f"{name} refuses a learning_rate of 0, even if no part uses it. Raise it.")
     every = rates.with_multiples(applied, settings)
-    if len({rate.value for rate in every}) < 2:
+    if len({rate.value for rate in every}) < 2 or settings.has_an_optimizer_for_each_rate:
         return
     keys = ", ".join(dict.fromkeys(rate.key for rate in every))
     if origin.needs_one_rate:

@@ -11,7 +11,7 @@ from stepfuse._optimizer.host import OptionError
 
 from . import layout, limits, multipliers
 from .command_line import CommandLine
-from .config import Config
+from .config import Config, pasting_hint
 from .findings import Findings
 from .settings import FLAGS, KNOWN, LISTS, NUMBERS, RATES, Settings, as_number
 
@@ -77,6 +77,8 @@ class GuiConfig(Config):
             self._fields = fields = json.loads(text)
         except ValueError as error:
             hint = " Write a Windows path with forward slashes." * ("escape" in str(error))
+            if isinstance(error, json.JSONDecodeError):
+                hint = hint or pasting_hint(text.split("\n")[error.lineno - 1])
             raise OptionError(f"It is not valid JSON: {error}.{hint}") from None
         limits.refuse_large(fields)
         if not isinstance(fields, dict) or not (

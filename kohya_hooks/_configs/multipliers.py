@@ -15,8 +15,11 @@ PATTERNS = "network_reg_lrs"
 
 _WITH_BLOCK_WEIGHTS = ("", "networks.lora", "networks.lora_fa")
 _WITHOUT_LORA_PLUS = ("networks.lora_fa", "networks.oft", "networks.oft_flux")
-# The least and the greatest weight of each curve that Kohya knows, before its "+ offset".
-_CURVES = {**dict.fromkeys(("cosine", "sine", "linear", "reverse_linear"), (0, 1)), "zeros": (0,)}
+# The ends of each curve that Kohya knows and a weight between them, before any "+offset".
+_CURVES = {
+    **dict.fromkeys(("cosine", "sine", "linear", "reverse_linear"), (0, 0.5, 1)),
+    "zeros": (0,),
+}
 
 
 def network_options(settings: Settings) -> dict[str, str]:
@@ -39,7 +42,7 @@ def lora_plus(settings: Settings, is_encoders: bool) -> tuple[str, float] | None
 
 
 def block_weights(settings: Settings) -> dict[str, list[float]]:
-    """Return each item's weights, with 0 for a block left out. Of a curve, return its ends."""
+    """Return each item's weights, with 0 for a block left out. Of a curve, return a few."""
     if settings.is_musubi or settings.text("network_module") not in _WITH_BLOCK_WEIGHTS:
         return {}
     options, weights = network_options(settings), {}
@@ -47,8 +50,8 @@ def block_weights(settings: Settings) -> dict[str, list[float]]:
         if is_curve(key, options[key]):
             name, _, offset = options[key].partition("+")
             # Kohya logs a name that it does not know, and takes every weight as 1.
-            ends = _CURVES.get(name)
-            given = [end + _number(key, offset or "0") for end in ends] if ends else [1.0]
+            points = _CURVES.get(name)
+            given = [x + _number(key, offset or "0") for x in points] if points else [1.0]
         else:
             given = [_number(key, word or "0") for word in options[key].split(",")]
         threshold = _number(THRESHOLD, options.get(THRESHOLD, "0"))

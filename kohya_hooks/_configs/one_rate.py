@@ -12,7 +12,7 @@ _REASON = "dadaptation trained every part at the first one's rate, and stepfuse 
 
 def level_rates(editor: Editor) -> None:
     settings = editor.settings
-    if not (applied := rates.applied(settings)):
+    if settings.has_an_optimizer_for_each_rate or not (applied := rates.applied(settings)):
         return
     first = applied[0]
     if settings.is_network:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +34,8 @@ class Origin:
     needs_one_rate: bool = False
     #: Whether it trains every group at the first one's rate.
     takes_first_rate: bool = False
+    #: Whether its weight decay goes through the momentum, which multiplies it.
+    couples_decay: bool = False
 
     @property
     def path(self) -> str:
@@ -43,11 +46,15 @@ class Origin:
         return getattr(kohya_hooks, self.ours)
 
     def translated(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The arguments with which ours does what this does with ``options``."""
+        """Return the arguments with which ours does what this does with ``options``."""
         implied = {key: value for key, value in self.implies.items() if key not in options}
         if options.keys() & _SINCE_2_0:
             implied.pop("behaviour", None)
-        return {key: value for key, value in options.items() if key not in self.sheds} | implied
+        ours = {key: value for key, value in options.items() if key not in self.sheds} | implied
+        if self.couples_decay and ours.get("weight_decay"):
+            with suppress(TypeError, ZeroDivisionError):  # the optimizer refuses those by name
+                ours["weight_decay"] = float(f"{ours['weight_decay'] / (1 - ours['momentum']):g}")
+        return ours
 
 
 def _in_8_bits(origin: Origin) -> Origin:
@@ -78,8 +85,9 @@ _SGD = Origin(
     sheds=("dampening", "foreach", "fused"),
     differences=(
         "SGDNesterov's weight_decay is coupled: it goes through the momentum. NAG's is decoupled, "
-        "so the same value decays less, by a factor of 1 - momentum.",
+        "so any weight_decay is divided by 1 - momentum, which decays the weights as fast.",
     ),
+    couples_decay=True,
 )
 _ADAFACTOR = Origin(
     "Adafactor",
@@ -104,6 +112,7 @@ _D_ADAPT_ADAM = Origin(
         "The maths differs: Prodigy, the successor of D-Adapt Adam, takes its arguments but finds "
         "the step size sooner, and often a larger one. d_coef below 1 lowers it.",
     ),
+    needs_one_rate=True,
 )
 _SCHEDULE_FREE = Origin(
     "ProdigyPlusScheduleFree",
@@ -134,7 +143,7 @@ _BUILT_IN = {
     "SGDNesterov8bit": _in_8_bits(_SGD),
     "Adafactor": _ADAFACTOR,
     "Prodigy": _PRODIGY,
-    "DAdaptAdam": replace(_D_ADAPT_ADAM, needs_one_rate=True),
+    "DAdaptAdam": _D_ADAPT_ADAM,
     "DAdaptation": _D_ADAPT_ADAM,
     "DAdaptAdamPreprint": _D_ADAPT_ADAM,
     "DAdaptAdan": Origin(
@@ -201,7 +210,7 @@ class Choice:
 
 
 def chosen(settings: Settings) -> Choice:
-    """Raises where the type is none that we have an equivalent of."""
+    """Return the optimizer that a config names, or raise if we have no equivalent of it."""
     name, is_musubi = settings.text("optimizer_type"), settings.is_musubi
     flags = [flag for flag in TYPE_FLAGS if settings.get(flag) and not is_musubi]
     if not name and is_musubi:

@@ -118,6 +118,10 @@ class Settings(dict[str, Any]):
         return self.kind == "fine-tune"
 
     @property
+    def has_an_optimizer_for_each_rate(self) -> bool:
+        return self.is_fine_tune and bool(self.get("fused_optimizer_groups"))
+
+    @property
     def swaps_trained_blocks(self) -> bool:
         """Whether weights that are trained leave the GPU. A LoRA's own never do."""
         keys = SWAPPING[:1] if SWAPPING[0] in self else SWAPPING[1:]

@@ -15,7 +15,7 @@ from tomlkit.items import AbstractTable, Array, Comment, Float, InlineTable, Ite
 from stepfuse._optimizer.host import OptionError
 
 from . import layout, limits
-from .config import Config
+from .config import Config, pasting_hint
 from .findings import Findings
 from .settings import KNOWN, Settings
 
@@ -166,4 +166,4 @@ def _syntax_error(text: str, error: Exception) -> str:
         return f"{message} A backslash in double quotes begins an escape. {_BACKSLASHES}"
     if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
         return f"{message} Write true and false in lower case."
-    return message
+    return message + pasting_hint(line)

@@ -119,6 +119,7 @@ def lines(label, out):
             'optimizer_type = "Prodigy"\nlearning_rate = 1\nnetwork_args = ["up_lr_weight=sine"]',
             "rates that differ",
         ),
+        ('optimizer_type = "DAdaptation"\nunet_lr = 1\nlearning_rate = 0.5', "rates that differ"),
         # Rates that ruin the weights
         (ADAMW + "learning_rate = 1", "Lower learning_rate"),
         ("use_lion_optimizer = true\nlearning_rate = 0.5", "Lower learning_rate"),
@@ -154,6 +155,10 @@ def lines(label, out):
         (PRODIGY + r'output_dir = "C:\Users\me"', "forward slashes"),
         (PRODIGY + r'output_dir = "D:\experiments"', "forward slashes"),
         (PRODIGY + "full_bf16 = True", "lower case"),
+        (PRODIGY + "unet_lr =\u00a01", "no-break space"),
+        ("optimizer_type = \u201cLion\u201d", "left double quotation mark"),
+        (f"```toml\n{PRODIGY}```", "lines of ```"),
+        ('{"optimizer"\uff1a "Lion"}', "fullwidth colon"),
         ("optimizer_type = kohya_hooks.Kron", "line 1"),
         ("[[datasets]]\nresolution = 512", "describes a dataset"),
         # No config, or another tool's

@@ -66,7 +66,7 @@ def outcome(path):
         *_, optimizer = theirs("get_optimizer")(args, groups)
         scheduler = theirs("get_scheduler_fix")(args, optimizer, 1)
         params = [param for group in optimizer.param_groups for param in group["params"]]
-        shares, leap = [], 0
+        shares, leap, furthest = [], 0, 0
         for _ in range(args.max_train_steps):
             sum((param - 1).square().sum() for param in params).backward()
             if args.max_grad_norm != 0.0:
@@ -74,6 +74,7 @@ def outcome(path):
             before = torch.stack(params).detach()
             optimizer.step()
             leap = max(leap, (torch.stack(params) - before).abs().max().item())
+            furthest = max(furthest, encoder.lora_down.abs().max().item())
             scheduler.step()
             optimizer.zero_grad()
             group = optimizer.param_groups[-1]
@@ -87,7 +88,7 @@ def outcome(path):
     if leap > 0.05 and "d" not in group and type(optimizer).__name__ not in ("SGD", "NAG"):
         return f"one step moved a weight by {leap:g}"
     part = unet if any(param is unet.lora_down for param in params) else encoder
-    moved, furthest = part.lora_up.abs().max(), encoder.lora_down.abs().max()
+    moved = part.lora_up.abs().max()
     # The target is 1. A step size that is found grows as long as any one part learns.
     if not moved > 5e-8 or ("d" in group and moved < 1e-2 * furthest):
         return f"the weights moved by {moved:g}"

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 import tomlkit
+import torch
 
 import published_settings
 import seeded_configs
+import stepfuse
 from kohya_hooks._check import check
 from kohya_hooks._convert import convert
 
@@ -227,6 +229,26 @@ def test_adan_loses_the_ratios_that_dadaptation_ignored(given, kept, converted):
         kept,
         True,
     )
+
+
+def test_adans_rates_stay_where_each_had_an_optimizer_of_its_own(converted):
+    config = 'optimizer_type = "DAdaptAdan"\nlearning_rate = 1\nlearning_rate_te1 = 0.5\n'
+    assert converted(config).values["learning_rate_te1"] == 1
+    assert converted(config + "fused_optimizer_groups = 4").values["learning_rate_te1"] == 0.5
+
+
+@pytest.mark.parametrize("momentum", [0.5, 0.9])
+def test_sgds_weights_decay_as_fast_once_converted(momentum, converted):
+    given = {"momentum": momentum, "weight_decay": 0.01}
+    items = json.dumps([f"{key}={value}" for key, value in given.items()])
+    options = converted(f'optimizer_type = "SGDNesterov"\noptimizer_args = {items}').options
+    theirs, ours = (torch.ones(1, requires_grad=True) for _ in range(2))
+    theirs.grad, ours.grad = torch.zeros(1), torch.zeros(1)
+    sgd = torch.optim.SGD([theirs], lr=0.01, nesterov=True, **given)
+    nag = stepfuse.NAG([ours], lr=0.01, backend="torch", **options)
+    for _ in range(500):
+        sgd.step(), nag.step()
+    assert 1 - ours.item() == pytest.approx(1 - theirs.item(), rel=0.02)
 
 
 def test_ratios_stay_where_they_were_applied_and_go_for_auto(converted):
