@@ -141,7 +141,8 @@ class Replicas:
         return grads
 
     def before_forward(self, *_: Any) -> None:
-        self.syncs = False
+        if not _torch.is_in_backward():  # a checkpoint's second pass may stop before its end
+            self.syncs = False
 
     def after_forward(self, model: DistributedDataParallel, _: Any, output: Any) -> None:
         self.syncs = model.require_backward_grad_sync
