@@ -9,17 +9,18 @@ import ctypes
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from functools import cache
+from operator import attrgetter
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo as disable_on_first_call
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import register_pytree_node, tree_leaves, tree_map
 from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -139,6 +140,20 @@ def leaves(nested: Any) -> list[Any]:
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     """A copy of the nest, with each of its `leaves` passed through ``function``."""
     return tree_map(function, nested)
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    """Return how often each tensor has been changed in place, which nothing public tells."""
+    return [*map(attrgetter("_version"), tensors)]
+
+
+def register_as_dict(kind: type[dict[str, Any]]) -> None:
+    """Have torch's tree functions look inside a subclass of dict, as they do inside a dict."""
+    register_pytree_node(
+        kind,
+        lambda x: ([*x.values()], [*x]),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
 
 
 def is_sharded(tensor: Any) -> bool:

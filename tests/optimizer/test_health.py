@@ -245,3 +245,45 @@ def test_a_hundred_steps_read_the_device_once(make):
     with Reads() as reads:
         run(optimizer, params, range(100))
     assert reads.count == 1
+
+
+def deep_network(make, steps, activation=torch.nn.ReLU, depth=7, seed=1):
+    """Train a plain classifier of four classes, and return its loss. Chance is 1.39."""
+    teacher = cases.noise((16, 4), 0)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        layers = [torch.nn.Linear(*x) for x in [(16, 32), *[(32, 32)] * depth, (32, 4)]]
+    model = torch.nn.Sequential(*[x for layer in layers for x in (layer, activation())][:-1])
+    optimizer = make(model.parameters(), backend="torch")
+
+    def loss(x):
+        return torch.nn.functional.cross_entropy(model(x), (x @ teacher).argmax(1))
+
+    for step in range(steps):
+        loss(cases.noise((32, 16), step, 1)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return float(loss(cases.noise((1000, 16), -1)).detach())
+
+
+def test_a_network_that_prodigy_has_killed_is_told_with_a_ceiling_that_works(told):
+    assert deep_network(stepfuse.Prodigy, 200, depth=10) > 1.3
+    (message,) = told()
+    assert "seems to have died" in message
+    d_max = float(message.partition("d_max=")[2].partition(",")[0])
+    assert deep_network(partial(stepfuse.Prodigy, d_max=d_max), 300, depth=10) < 1
+    assert told() == [message]
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
+def test_a_network_that_a_given_rate_has_killed_is_told_to_lower_it(activation, told):
+    assert deep_network(partial(stepfuse.AdamW, lr=0.3), 100, activation) > 1.3
+    (message,) = told()
+    assert "seems to have died" in message
+    assert "lower lr" in message
+
+
+@pytest.mark.parametrize("make", [stepfuse.Prodigy, stepfuse.Auto])
+def test_a_network_whose_weights_grow_while_it_learns_is_quiet(make, told):
+    assert deep_network(make, 200, depth=3) < 0.7
+    assert told() == []

@@ -213,6 +213,7 @@ def _from_ddp_in_eval_mode(names, folder):
     _saves(names, "ddp", folder, "eval")
     dist.barrier()
     _resumes(names, "fsdp", folder, False)
+    _resumes(names, "ddp", folder, True)
 
 
 @in_two_lots
@@ -254,7 +255,7 @@ def _packed_checkpoints(engine, folder, saves):
             train(whole, reference, range(7), alone=True)
             reference.eval()
             assert_close(torch.load(folder / f"{name}-0.pt"), weights(whole), name, 0.15)
-        model, optimizer = _in_bfloat16(engine, name, options)
+        model, optimizer = _in_bfloat16(engine, name, {})
         saved = both(model, optimizer)
         dcp.load(saved, checkpoint_id=folder / name)
         set_state_dict(

@@ -7,7 +7,6 @@ from functools import cache
 
 import pytest
 import torch
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import cases
 import formats
@@ -53,19 +52,6 @@ def test_a_frozen_file_opens_whole_and_carries_on(version, kind, how, caplog):
     moves = version == 1 and name in AVERAGING and dtype != "float32"
     assert sum("moves to" in line for line in caplog.messages) == moves
     assert all(("z_offset8" in x) for x in optimizer.state.values() if moves and len(x["y"]) > 7)
-
-
-@pytest.mark.parametrize("is_resumed", [False, True])
-def test_a_distributed_checkpoint_asks_auto_of_format_1_only_for_what_it_saved(is_resumed):
-    kind = next(x for x in formats.RUNS[1] if (x[0], x[2]) == ("Auto", "float32"))
-    history = copy.deepcopy(histories("format-1-dtypes")[str(kind)])
-    options = {} if is_resumed else {"behaviour": "1"}
-    model = torch.nn.ParameterList(history["weights"])
-    optimizer = stepfuse.Auto(model.parameters(), backend="torch", **options)
-    if is_resumed:
-        optimizer.load_state_dict(history["optimizer"])
-    (asked,) = get_optimizer_state_dict(model, optimizer)["param_groups"]
-    assert asked.keys() <= history["optimizer"]["param_groups"][0].keys()
 
 
 def resumed(make, optimizer, params, **options):

@@ -1,7 +1,7 @@
 """State as torch.distributed.checkpoint needs it, and back.
 
-That loads into the state of a fresh optimizer, so entries and shapes must depend on the model
-alone: not on its values, the length of the run or the number of ranks.
+That loads into the state of a fresh optimizer, on any number of ranks. So shapes must depend on the
+model alone, and `templates` gives the fresh state the keys that were saved.
 """
 
 from __future__ import annotations
@@ -13,26 +13,35 @@ from torch import Tensor
 
 from stepfuse._language.blocking import BLOCK
 from stepfuse._language.trace import StateSpec
-from stepfuse._state.forms import scales_shape
+from stepfuse._state import templates
+from stepfuse._state.entries import encodings
+from stepfuse._state.forms import CORRECTED, Form, form_of, scales_shape
 from stepfuse._state.loading import Entry, SavedGroup, drop
 from stepfuse._state.shards import by_row_shape, sample_places, sharded_like
-from stepfuse._torch import is_sharded, local
+from stepfuse._torch import callers, is_sharded, local
 
 from .algorithm import Algorithm
+from .clipping import CLIPPED_STEPS, GRAD_SHARES
 from .declared import Declared
+from .overwrites import SAMPLES
 
-_AS_IN_FORMAT_1 = {"state_bits": (None,), "weight_bits": (None, 16), "max_grad_norm": (None, 0)}
+
+def is_loading() -> bool:
+    return any(caller.function == "_load_optim_state_dict" for caller in callers())
 
 
 def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
     """Lay samples and scales out by row, and put zeros for entries that a run does without."""
+    templates.fit_on_loading()
+    saved.pop(SAMPLES, None)  # they are of this rank's rows
+    if is_loading():
+        _make_room(saved)
     for values, group in zip(saved["param_groups"], algorithm.run.groups, strict=True):
         declared = Declared(algorithm, group)
-        # It asks for every key, and a checkpoint of format 1 lacks these.
-        drop(values, *(key for key, old in _AS_IN_FORMAT_1.items() if values[key] in old))
-        drop(values, *(key for key, old in algorithm.format_1_options if values[key] == old))
         for key, param in zip(values["params"], group["params"], strict=True):
             if not (state := saved["state"].get(key)):
+                if param.requires_grad:  # it has had no gradient yet, but will be asked for
+                    saved["state"][key] = {"step": 0}
                 continue
             entry = Entry(param, key, state)
             for name, spec in declared.specs(entry, fullest=True).items():
@@ -43,7 +52,35 @@ def make_uniform(algorithm: Algorithm, saved: dict[str, Any]) -> None:
                     state[name] = _by_element(state[name], param)
                 elif spec.stride > 1 and state[name].ndim == 1:
                     state[name] = _by_row(state[name], param, spec.stride)
-            state.update({name: None for part in algorithm.parts for name in part.set_aside})
+
+
+def _make_room(saved: dict[str, Any]) -> None:
+    """With ``full_state_dict``, torch can add a tensor to the fresh state, but no plain value."""
+    for entry in saved["state"].values():
+        entry.setdefault(CORRECTED, False)
+    for group in saved["param_groups"]:
+        group.update({CLIPPED_STEPS: None, GRAD_SHARES: None})
+
+
+def drop_leftovers(algorithm: Algorithm, saved: SavedGroup) -> None:
+    """Remove what stands for no state, and the fresh state that ``full_state_dict`` mixes in."""
+    if not any(isinstance(key, str) for key in saved.values["params"]):  # it lists them by name
+        return
+    drop(saved.values, *(x for x in (CLIPPED_STEPS, GRAD_SHARES) if saved.values.get(x) is None))
+    for state in saved.states():
+        if not state.get(CORRECTED):
+            drop(state, CORRECTED)
+    saved.entries = [entry for entry in saved.entries if [*entry.state] != ["step"]]
+    for param, _, state in saved.entries:
+        fresh = algorithm.run.optimizer.state.get(param, {})
+        for key, _ in [*encodings(state)]:
+            forms = [form for form in Form if key + form.value in state]
+            if len(forms) > 1 and (leftover := form_of(fresh, key)) in forms:
+                forms.remove(leftover)
+                drop(state, *{*leftover.names(key)}.difference(forms[0].names(key)))
+        # Flattened keys are read only if a fresh optimizer has them.
+        for name in (name for part in algorithm.parts for name in part.set_aside):
+            state.setdefault(name, None)
 
 
 def fit(declared: Declared, saved: SavedGroup) -> None:

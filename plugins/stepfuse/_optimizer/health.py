@@ -13,8 +13,9 @@ from torch import Tensor
 from stepfuse._state.blocks import Slot
 from stepfuse._state.encoding import HALF_DTYPES
 
+from . import dead_units
 from .part import Average, Part
-from .readings import PERIOD, RISING, Finding, Reading, Stretch
+from .readings import LAST_STEPS, PERIOD, RISING, Finding, Reading, Stretch
 from .run import Run
 
 logger = logging.getLogger("stepfuse")
@@ -31,6 +32,7 @@ class Monitor:
     def restart(self, skipped: float) -> None:
         """``skipped`` updates have been reported already."""
         self._steps = 0
+        self._first: list[Reading] = []
         self._previous: list[Reading] = []
         self._stretch: Stretch | None = None
         self._had_gradients = False
@@ -50,6 +52,8 @@ class Monitor:
             self._stretch.sample(zip(slots, grads, strict=True))
         elif self._stretch is not None:
             self._stretch.look_again(slots)
+            if self._steps % PERIOD >= PERIOD - LAST_STEPS:
+                self._stretch.note_last_gradients(slots, grads)
 
     def expect_edits(self) -> None:
         """The host is changing the weights, and has the average follow."""
@@ -69,12 +73,14 @@ class Monitor:
         if self._run.device.type == "meta":
             return
         readings = stretch.read(self._run.groups, self._run.device)
+        self._first = self._first or readings
         if not self._mostly_skipped(readings):
             # One cause at a time: the later ones follow from the earlier.
             findings = itertools.chain(
                 _idle(self._run, readings, had_gradients),
                 _edited(readings),
                 *(part.diagnose(readings, self._previous, self._steps) for part in self._parts),
+                dead_units.diagnose(self._first, readings),
                 self._unmoved(readings),
             )
             finding = next(findings, None)

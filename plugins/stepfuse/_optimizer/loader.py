@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from stepfuse._state import loading, migrations
+from stepfuse._state import entries, loading, migrations
 from stepfuse._state.loading import SavedGroup
 
 from . import clipping, distributed_checkpoint
@@ -55,15 +55,22 @@ class Loader:
         for group in groups:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
+            if group.values.get("format_version"):
+                # Format 2's distributed checkpoints leave out what format 1 ran with.
+                group.values = dict(algorithm.format_1_options) | group.values
             migrations.upgrade(group, algorithm.format_1_options)
+            distributed_checkpoint.drop_leftovers(algorithm, group)
             clipping.resume(group)
             loading.complete(group, algorithm.needed, checks)
+            unneeded = {*algorithm.needed({**group.own})}.difference(algorithm.needed(group.values))
+            loading.drop(group.values, *unneeded)
             group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})
             for part in algorithm.parts:
                 part.resume(group)
             declared = Declared(algorithm, group.values)
             distributed_checkpoint.fit(declared, group)
             for entry in group.entries:
+                entries.prefer_plain(entry.state, entry.param)
                 declared.check(entry)
                 moves |= declared.changes_form(entry)
         if moves and announce:

@@ -1,15 +1,21 @@
-"""Train and eval: which weights are in the parameters."""
+"""Train and eval: which weights are in the parameters, and whether anyone has replaced them."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
+from stepfuse._state.entries import HandEdits
 from stepfuse._torch import is_in_backward
 
 from .algorithm import Algorithm
+from .health import Monitor
+from .inference import outside_inference_mode
+from .overwrites import Overwrites
 from .part import Average
+from .run import Group
 
 T = TypeVar("T")
 
@@ -20,7 +26,9 @@ class Modes:
     A group's ``train_mode`` is None while it switches, so no step can follow a switch that fails.
     """
 
-    def __init__(self, algorithm: Algorithm, spare_device: str | None) -> None:
+    def __init__(self, algorithm: Algorithm, monitor: Monitor, spare_device: str | None) -> None:
+        self.overwrites = Overwrites(algorithm, monitor.expect_edits)
+        self._hand_edits = HandEdits()
         self.average = next((x for x in algorithm.parts if isinstance(x, Average)), None)
         self._run, self._spare_device = algorithm.run, spare_device
         self._loaded_in_eval = False  # as against put there by the trainer
@@ -38,15 +46,14 @@ class Modes:
         return None if failed else self.training
 
     def train(self) -> None:
-        for group in self._run.groups:
-            if self.average is not None and not group["train_mode"]:
-                group["train_mode"] = None
-                self.average.show_training_point(group)
-                group["train_mode"] = True
+        if self.average is not None:
+            groups = [group for group in self._run.groups if not group["train_mode"]]
+            self._switch(groups, self.average.show_training_point, True)
 
     def eval(self) -> None:
         self._show_average(self._spare_device)
 
+    @outside_inference_mode
     def rescale_average(self, function: Callable[[], T]) -> T:
         """Show the average to a function that scales whole tensors, and have the rest follow."""
         if self.average is None:
@@ -56,32 +63,60 @@ class Modes:
         self._show_average(None)
         for group in filter(self.average.applies_to, self._run.groups):
             group["train_mode"] = None
+        self.overwrites.forget()
         result, scale = self.average.measure(function)
         for group in self._run.groups:
             group["train_mode"] = True
         scale()
+        self.overwrites.note(every_tensor=False)
         if not was_training:
             self.eval()
         return result
 
     def _show_average(self, spare_device: str | None) -> None:
-        self._loaded_in_eval = self._known_to_train = False
         if self.average is None:
             return
-        for group in filter(self.average.applies_to, self._run.groups):
-            if group["train_mode"] is not False:
-                group["train_mode"] = None
-                self.average.show_average(group, spare_device)
-                group["train_mode"] = False
+        self._loaded_in_eval = self._known_to_train = False
+        averaged = filter(self.average.applies_to, self._run.groups)
+        groups = [group for group in averaged if group["train_mode"] is not False]
+        self._switch(groups, partial(self.average.show_average, spare_device=spare_device), False)
+
+    def _switch(self, groups: list[Group], show: Callable[[Group], None], mode: bool) -> None:
+        if not groups:
+            return
+        for group in groups:
+            group["train_mode"] = None
+        self._follow_edits(may_wait=True)
+        for group in groups:
+            show(group)
+        self.overwrites.note()
+        for group in groups:
+            group["train_mode"] = mode
+
+    def _follow_edits(self, may_wait: bool) -> None:
+        """Take in what others have done to the state and the weights, before changing those."""
+        self.take_in_hand_edits()
+        self.overwrites.check(may_wait)
+        self.overwrites.forget()
+
+    def take_in_hand_edits(self) -> None:
+        self._hand_edits.look(self._run.optimizer.state)
 
     def note_load(self, undone: bool = False) -> None:
         self._loaded_in_eval, self._known_to_train = not (self.training or undone), False
+        self._hand_edits = HandEdits()
+        self.take_in_hand_edits()
 
     def end_step(self) -> None:
-        self._known_to_train = False
+        """A step has closed, or has been called off. Without an open one this does nothing."""
+        if self._known_to_train:
+            self._known_to_train = False
+            self.overwrites.end_step()
+            if not self._hand_edits.is_settled:
+                self.take_in_hand_edits()
 
     def require_training(self) -> None:
-        """Raise if no tensor may be updated now."""
+        """Call before any update. It raises if no tensor may be updated now."""
         if self._known_to_train:
             return
         # Backward still needs the weights that the forward pass saw.
@@ -99,4 +134,5 @@ class Modes:
                 f"{self._run.name} is in eval mode, so the parameters hold the averaged "
                 "weights. Call optimizer.train() before the forward pass."
             )
+        self._follow_edits(may_wait=False)
         self._known_to_train = True

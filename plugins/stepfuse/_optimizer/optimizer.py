@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -72,7 +71,9 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if self._intake.step():
+        has_stepped = self._intake.step()
+        self._modes.end_step()  # also if a GradScaler has called the step off
+        if has_stepped:
             self._host.stepped()
         return loss
 
@@ -148,6 +149,8 @@ class Optimizer(torch.optim.Optimizer):
         """As torch's. It also gives up a step that an exception cut short."""
         super().zero_grad(set_to_none)
         self._intake.note_zero_grad()
+        if not self._stepper.has_taken:
+            self._modes.end_step()
 
     @outside_inference_mode
     def train(self) -> None:
@@ -202,8 +205,17 @@ class Optimizer(torch.optim.Optimizer):
         """The state as tensors and plain values. As in torch, the tensors are live."""
         self._intake.prepare_to_save()
         self._monitor.report_skipped()
-        plain_form = partial(checkpoint.plain_form, options=self.declaration.options)
-        with self.register_state_dict_post_hook(lambda _, x: plain_form(x), True):
+        self._modes.take_in_hand_edits()
+        # While it loads, it asks for the state again, and by then has filled the live tensors.
+        if not distributed_checkpoint.is_loading():
+            self._modes.overwrites.prepare_to_save()
+
+        def finish(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            samples = self._modes.overwrites.saved(zip(self._run.params(), keys, strict=True))
+            return checkpoint.plain_form(saved, self.declaration.options) | samples
+
+        with self.register_state_dict_post_hook(finish, prepend=True):
             saved = super().state_dict()
         if _torch.distributed_checkpoint_is_calling():
             distributed_checkpoint.make_uniform(self._algorithm, saved)
@@ -218,6 +230,7 @@ class Optimizer(torch.optim.Optimizer):
         in, so call `train` before training on.
         """
         states: dict[Tensor, Any] = {}
+        param_of: dict[Any, Tensor] = {}
         before: dict[str, Any] = {"state": self.state, "param_groups": self.param_groups}
         defaults, replaced = dict(self.defaults), dict(self.param_groups[0])
 
@@ -225,8 +238,8 @@ class Optimizer(torch.optim.Optimizer):
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             groups = self._loader.fitted(given, self.param_groups)
             for group in groups:
-                for param, _key, state in group.entries:
-                    states[param] = checkpoint.copied(state, param.device)
+                for param, key, state in group.entries:
+                    states[param], param_of[key] = checkpoint.copied(state, param.device), param
             return {"state": {}, "param_groups": [group.values for group in groups]}
 
         def install(_: torch.optim.Optimizer) -> None:
@@ -247,6 +260,7 @@ class Optimizer(torch.optim.Optimizer):
             tensor_options.refill(
                 before["param_groups"], self.param_groups, self.declaration.options
             )
+            self._modes.overwrites.load(state_dict, param_of)
         except BaseException:
             if self.state is not before["state"]:
                 self.defaults.update(defaults)
@@ -257,6 +271,8 @@ class Optimizer(torch.optim.Optimizer):
     @outside_inference_mode
     def __getstate__(self) -> dict[str, Any]:
         self._intake.prepare_to_save()
+        self._modes.take_in_hand_edits()
+        self._modes.overwrites.prepare_to_save()
         # pickle writes the whole of a stack for each view of it.
         state, groups = checkpoint.unstacked(self.state, self.param_groups)
         pickled = {"defaults": dict(self.defaults), "state": state, "param_groups": groups}
@@ -280,6 +296,8 @@ class Optimizer(torch.optim.Optimizer):
             if any(x["format_version"] != migrations.FORMAT_VERSION for x in self.param_groups):
                 self._loader.upgrade_in_place()
             self._intake.hook(self._run.params())
+            self._modes.take_in_hand_edits()
+            self._modes.overwrites.note()
         self._stepper.restart()
         self._intake.restart()
         self._monitor.restart(sum(float(group[SKIPPED]) for group in self.param_groups))
@@ -292,7 +310,7 @@ class Optimizer(torch.optim.Optimizer):
         self._monitor = Monitor(self._run, self._algorithm.parts, host.logs_findings)
         self._clipping = Clipping(self._run)
         self._stepper = Stepper(self._algorithm, self._backend, self._monitor, self._clipping)
-        self._modes = Modes(self._algorithm, host.spare_device)
+        self._modes = Modes(self._algorithm, self._monitor, host.spare_device)
         self._loader = Loader(self.declaration, self._algorithm, asked)
         self._intake = Intake(self._run, host, self._stepper, self._modes)
         #: For a callback, which meets the optimizer when it is built. Not public either.

@@ -23,6 +23,8 @@ class Part:
     rate_factors: ClassVar[tuple[str, ...]] = ()
     #: State that a tensor has only at times, and that no rule declares.
     set_aside: ClassVar[tuple[str, ...]] = ()
+    #: Whether it keeps state that describes the weights, and so has a `restart`.
+    follows_weights: ClassVar[bool] = False
 
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -39,6 +41,9 @@ class Part:
     def resume(self, saved: SavedGroup) -> None:
         """Check or edit a saved group, ours or adopted, once it has all its options."""
 
+    def restart(self, moved: Mapping[Tensor, float | None]) -> None:
+        """Follow weights that were overwritten. ``moved`` has the rms of each change, if known."""
+
     def diagnose(self, now: list[Reading], before: list[Reading], step: int) -> Iterator[Finding]:
         """What the period that ended at ``step``, and any before it, show to be wrong."""
         return iter(())
@@ -46,6 +51,8 @@ class Part:
 
 class Average(Part, ABC):
     """A part that evaluates other weights than it trains. Groups then have a ``train_mode``."""
+
+    follows_weights = True
 
     @abstractmethod
     def applies_to(self, group: Group) -> bool: ...

@@ -22,6 +22,9 @@ RISING = 1.5
 # A multiplier on a step size that is found, and below this, was almost certainly meant for Adam.
 ADAM_SIZED = 0.02
 
+#: At the end of a period. One batch alone may leave a healthy branch without a gradient.
+LAST_STEPS = 4
+
 _TENSORS = 16
 _ELEMENTS = 64
 
@@ -42,6 +45,10 @@ class Sample(NamedTuple):
     after: list[float]
     grad: list[float]
     largest_grad: float  # of the whole tensor
+    #: The largest in the stretch's last few steps, or None if the tensor had no gradient in them.
+    last_grad: float | None
+    #: The tensor's place among all the parameters.
+    place: int
 
 
 class Reading(NamedTuple):
@@ -68,12 +75,16 @@ class Stretch:
         self._samples: list[tuple[Slot, Tensor, Tensor, Tensor]] = []
         self._left: dict[Slot, Tensor] = {}
         self._found: dict[Slot, Tensor] = {}
+        self._last_grads: dict[Slot, Tensor] = {}
         self._chosen: set[int] = set()
         for group in groups:
             params = [param for param in group["params"] if param.requires_grad] or group["params"]
             # An adapter's two or three kinds of tensor take turns, and the stride must meet all.
             stride = len(params) * len(groups) // _TENSORS | 1
             self._chosen.update(map(id, params[:: stride if stride % 3 else stride + 2]))
+        # As a rule this is the output's bias, whose gradient shows whether the loss is still high.
+        trained = (x for group in groups[::-1] for x in group["params"][::-1] if x.requires_grad)
+        self._chosen.update(map(id, itertools.islice(trained, 1)))
 
     def sample(self, items: Iterable[tuple[Slot, Tensor]]) -> None:
         """Note some of these tensors, before their first update of the stretch."""
@@ -82,6 +93,14 @@ class Stretch:
             if id(slot.param) in self._chosen and grad.numel() and not grad.is_meta:
                 largest = torch.linalg.vector_norm(grad, math.inf)
                 self._samples.append((slot, _some(slot.param), _some(grad), largest))
+
+    def note_last_gradients(self, slots: Sequence[Slot], grads: Sequence[Tensor]) -> None:
+        sampled = {slot for slot, *_ in self._samples}
+        for slot, grad in zip(slots, grads, strict=True):
+            if slot in sampled and local(grad).numel():
+                largest = torch.linalg.vector_norm(local(grad), math.inf)
+                earlier = self._last_grads.get(slot, largest).to(largest)
+                self._last_grads[slot] = largest.maximum(earlier)
 
     def watch(self, wanted: Callable[[Slot], bool]) -> None:
         """Note how a step left some of the sampled weights, in place of any noted before."""
@@ -97,7 +116,10 @@ class Stretch:
         groups = groups[: len(self._before)]
         del self._before[len(groups) :]
         after = [[group[key] for key in self._keys] for group in groups]
-        samples = [(old, _some(slot.param), *rest) for slot, old, *rest in self._samples]
+        samples = [
+            (old, _some(slot.param), *rest, self._last_grads.get(slot))
+            for slot, old, *rest in self._samples
+        ]
         watched = {
             slot: (self._left[slot], x) for slot, x in self._found.items() if slot in self._left
         }
@@ -110,10 +132,13 @@ class Stretch:
         for slot, (left, found) in zip(watched, rows, strict=False):
             if slot.group < len(groups):
                 readings[slot.group].between_steps.extend(zip(left, found, strict=False))
-        for (slot, *_), (old, new, grad, (largest,)) in zip(self._samples, rows, strict=True):
+        for (slot, *_), (old, new, grad, (largest,), (last,)) in zip(
+            self._samples, rows, strict=True
+        ):
             # A host may have swapped the tensor, or dropped its group.
             if len(old) == len(new) and slot.group < len(groups) and math.isfinite(largest):
-                sample = Sample(slot.param.dtype, slot.param.ndim, old, new, grad, largest)
+                param = slot.param
+                sample = Sample(param.dtype, param.ndim, old, new, grad, largest, last, slot.index)
                 readings[slot.group].samples.append(sample)
         return readings
 

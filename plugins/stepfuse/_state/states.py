@@ -81,7 +81,7 @@ class States:
         """Copy to the weights what was set aside."""
         copy_each([*map(local, batch)], [own_rows(self._entries[x][key], x) for x in batch])
 
-    def note(self, param: Tensor, key: str, value: bool | int) -> None:
+    def note(self, param: Tensor, key: str, value: bool | int | Tensor) -> None:
         self._entries[param][key] = value
 
     def drop(self, params: Iterable[Tensor], *keys: str) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from torch import Tensor
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
 from stepfuse._optimizer.part import Part
-from stepfuse._torch import is_sharded
+from stepfuse._state.shards import own_rows, sample_by_row, shard_of, sharded_like
+from stepfuse._torch import is_sharded, local
+
+#: Only one element in so many counts, unless the optimizer has an option ``slice_p``.
+STRIDE = 11
+_PEERS = 16  # tensors
 
 
 class Distance(Part):
     """A tensor that starts at zero, like half of a LoRA, needs no copy of its start."""
+
+    follows_weights = True
 
     def prepare(self, params: list[Tensor]) -> None:
         states = self.run.states
@@ -28,6 +36,56 @@ class Distance(Part):
             nonzero = torch.stack([param.any() for param in here]).tolist()
             for param, has_values in zip(here, nonzero, strict=True):
                 states.note(param, "zero_start", not has_values)
+
+    def restart(self, moved: Mapping[Tensor, float | None]) -> None:
+        """Move the start to weights that came from elsewhere, or d would leap to that distance.
+
+        Weights from along the run's own way, or rescaled ones, keep their start, as published.
+        """
+        strides = {x: g.get("slice_p", STRIDE) for g in self.run.groups for x in g["params"]}
+        distances = self._distances(moved, strides)
+        known = {x: rms > distances[x] / 2 for x in distances if (rms := moved[x]) is not None}
+        unknown = [param for param in distances if param not in known]
+        if known:
+            unknown = unknown if 2 * sum(known.values()) > len(known) else []
+        else:  # all tensors travel about as far as each other
+            states = self.run.states
+            others = islice(
+                (x for x in strides if x not in moved and states.has_stepped(x)), _PEERS
+            )
+            usual = max(self._distances(others, strides).values(), default=0.0)
+            unknown = [param for param in unknown if distances[param] > 2 * usual]
+        for param in [*unknown, *filter(known.get, known)]:
+            if distances[param] > 0 or is_sharded(param):
+                start = _sampled(param, strides[param]).clone(memory_format=torch.contiguous_format)
+                is_divided = is_sharded(self.run.states.get(param, "p0"))
+                self.run.states.note(
+                    param, "p0", sharded_like(start, param) if is_divided else start
+                )
+                self.run.states.note(param, "zero_start", False)
+
+    def _distances(
+        self, params: Iterable[Tensor], strides: dict[Tensor, int]
+    ) -> dict[Tensor, float]:
+        """Return the rms distance from its start of each tensor that has one."""
+        states, found = self.run.states, {}
+        for param in filter(strides.__contains__, params):
+            start, here = states.get(param, "p0"), _sampled(param, strides[param]).float()
+            if start is not None:
+                here = here - own_rows(start, param).to(here).reshape(here.shape)
+            if here.numel() and (start is not None or states.get(param, "zero_start")):
+                found[param] = float(here.square().mean().sqrt())
+        return found
+
+
+def _sampled(param: Tensor, stride: int) -> Tensor:
+    """Return this rank's weights in the layout of their start."""
+    rows = local(param).detach()
+    if stride == 1:
+        return rows
+    if is_sharded(param):
+        return sample_by_row(rows[None], tuple(param.shape), stride, shard_of(param))[0]
+    return rows.reshape(-1)[::stride]
 
 
 def starts_at_zero(state: Mapping[str, Any]) -> bool:

@@ -15,12 +15,11 @@ from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value
 from stepfuse._optimizer.run import Group
 
-from .distance import back_to_start
+from .distance import STRIDE, back_to_start
 from .step_size import capped
 
 RUNNING = ("d", "d_prev", "d_numerator", "max_d_numerator", "d_denom")
 
-_STRIDE = 11  # only every eleventh element counts
 _LIMIT = 2**0.25  # on d's growth in a step
 
 
@@ -83,14 +82,14 @@ class Estimate(NamedTuple):
 
 def sample(t: Trace, w: Value, dtype: torch.dtype, zero_start: bool) -> tuple[Value, Value]:
     """The elements that count of the gradient, and of the way from ``w`` back to its start."""
-    return t.grad.every(_STRIDE), back_to_start(t, w, _STRIDE, dtype, zero_start)
+    return t.grad.every(STRIDE), back_to_start(t, w, STRIDE, dtype, zero_start)
 
 
 def add_shares(
     t: Trace, c: Any, g: Value, agreement: Value, dtype: torch.dtype, when: Value | None = None
 ) -> None:
     """Add ``agreement`` to ``a``, and the size of the average of the sample ``g`` to ``b``."""
-    s = t.sampled_state("s", dtype, _STRIDE)
+    s = t.sampled_state("s", dtype, STRIDE)
     # The published d depends on these extra roundings; half-precision weights drown them out.
     coarse = dtype if t.dtype == t.working_dtype else t.working_dtype
     s = t.store(s, ((c.beta3 * s).rounded(coarse) + c.gamma * g).rounded(coarse), when)

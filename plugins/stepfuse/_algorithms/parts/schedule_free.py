@@ -80,7 +80,7 @@ class ScheduleFree(Average):
 
     @torch.no_grad()
     def show_training_point(self, group: Group) -> None:
-        """Put y back: exactly, except where the weights were changed during evaluation."""
+        """Put y back: exactly, except where the average was edited or rounded meanwhile."""
         states, params = self.run.states, self.run.states.having(group["params"], "y")
         drop_gathered_copies(group["params"])
         for batch in states.batches(param for param in params if states.get(param, "y") is None):
@@ -118,6 +118,16 @@ class ScheduleFree(Average):
                 piece.write(
                     "z", torch.where(now == piece.load("before"), piece.read("z"), restarted)
                 )
+
+    def restart(self, moved: Mapping[Tensor, float | None]) -> None:
+        """x, y and z all become the weights that are in the parameters, in either mode."""
+        states = self.run.states
+        for batch in states.batches(states.having(moved, "z")):
+            for piece in states.pieces(batch):
+                weights = piece.load(None).to(piece.working_dtype)
+                piece.write("z", torch.zeros_like(weights) if piece.is_offset("z") else weights)
+                if states.get(batch[0], "y") is not None:
+                    piece.store("y", weights)
 
     def _undo_failed_switch(self, params: list[Tensor]) -> None:
         states = self.run.states

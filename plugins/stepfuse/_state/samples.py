@@ -1,0 +1,126 @@
+"""A few elements of each weight tensor, by which to tell later whether it has been overwritten."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._torch import local
+
+from .encoding import HALF_DTYPES
+
+WIDTH = 32  # elements of each tensor
+# Of a tensor's largest weight. Adding a perturbation and taking it off again leaves this much.
+_ROUNDING = 2.0**-21
+
+
+class Change(NamedTuple):
+    """How one tensor's sample has changed, beyond rounding."""
+
+    #: The share of the elements that changed, and of those that changed to anything but 0.
+    share: float
+    unpruned_share: float
+    rms: float
+    #: Of an element that did not become 0.
+    largest: float
+
+
+class Samples:
+    """``values`` are vectors on any devices that, when joined, have `WIDTH` for each parameter."""
+
+    def __init__(self, params: list[Tensor], values: list[Tensor]) -> None:
+        self.params, self.values = params, values
+
+    @classmethod
+    def of(cls, params: Iterable[Tensor]) -> Samples:
+        """Sample this rank's elements of some tensors. It does not wait for the device."""
+        on_device: dict[torch.device, tuple[list[Tensor], list[Tensor]]]
+        on_device = defaultdict(lambda: ([], []))
+        with torch.no_grad():
+            for param in params:
+                if (x := local(param)).numel():
+                    owners, views = on_device[x.device]
+                    owners.append(param)
+                    views += _spread(x)
+            values = [torch.cat(views) for _, views in on_device.values()]
+        return cls([x for owners, _ in on_device.values() for x in owners], values)
+
+    @property
+    def are_on_cpu(self) -> bool:
+        return all(x.is_cpu for x in self.values)
+
+    def count_differences(self) -> Tensor:
+        """Count the elements that have changed, on the device. No tensor may have moved."""
+        pairs = zip(self.values, Samples.of(self.params).values, strict=True)
+        first, *others = [(old != new).sum() for old, new in pairs]
+        return sum((x.to(first.device, non_blocking=True) for x in others), first)
+
+    def changes(self) -> dict[Tensor, Change]:
+        """Compare with the tensors as they are now, and return those that have changed."""
+        now = Samples.of(self.params)
+        old, new = self.on_cpu(), now.on_cpu()
+        if [*map(id, now.params)] != [*map(id, self.params)]:  # some have moved, or been emptied
+            row_of = {id(param): at for at, param in enumerate(self.params)}
+            old = old[[row_of[id(param)] for param in now.params]]
+        if torch.equal(old, new):
+            return {}
+        gap = _gap(old.nan_to_num(), new.nan_to_num())
+        unpruned = gap * (new != 0)
+        shares = [(x > 0).float().mean(1) for x in (gap, unpruned)]
+        rows = torch.stack([*shares, gap.square().mean(1).sqrt(), unpruned.amax(1)], 1).tolist()
+        return {x: Change(*row) for x, row in zip(now.params, rows, strict=True) if row[0]}
+
+    def saved(self, keys: Mapping[int, Any]) -> dict[str, Any]:
+        """``keys`` has the saved key of each parameter, by its ``id``."""
+        rows = [at for at, param in enumerate(self.params) if id(param) in keys]
+        rows.sort(key=lambda at: keys[id(self.params[at])])
+        return {
+            "params": [keys[id(self.params[at])] for at in rows],
+            "sizes": [local(self.params[at]).numel() for at in rows],
+            "values": self.on_cpu()[rows],
+        }
+
+    @classmethod
+    def loaded(cls, saved: Mapping[str, Any], params: Mapping[Any, Tensor]) -> Samples:
+        """Undo `saved`, without any samples that cannot be compared, such as a shard's."""
+        places = enumerate(zip(saved.get("params", ()), saved.get("sizes", ()), strict=False))
+        values: Any = saved.get("values")
+        if getattr(values, "dtype", None) != torch.float32:
+            return cls([], [])
+        rows = {
+            at: params[key]
+            for at, (key, size) in places
+            if key in params and local(params[key]).numel() == size and not params[key].is_meta
+        }
+        return cls([*rows.values()], [values.cpu()[[*rows]].flatten()])
+
+    def on_cpu(self) -> Tensor:
+        """Return a row for each parameter."""
+        values = [x.to("cpu", torch.float32) for x in self.values]
+        return torch.cat(values).view(-1, WIDTH) if values else torch.empty(0, WIDTH, device="cpu")
+
+
+def _spread(x: Tensor) -> list[Tensor]:
+    """Return vectors that have `WIDTH` elements between them: the same ones in any layout."""
+    count = min(size := x.numel(), WIDTH)
+    stride = max(1, (size - 1) // (WIDTH - 1))
+    if x.is_contiguous():
+        some = x.as_strided((count,), (stride,))
+    else:
+        some = x.take(torch.arange(0, count * stride, stride, device=x.device))
+    return [some] if count == WIDTH else [*[some] * (WIDTH // count), some[: WIDTH % count]]
+
+
+def _gap(old: Tensor, new: Tensor) -> Tensor:
+    """Return how far each element has moved, or 0 where rounding or a cast accounts for that."""
+    gap = (new - old).abs()
+    matters = gap > _ROUNDING * old.abs().amax(1, keepdim=True)
+    for dtype in HALF_DTYPES:
+        info = torch.finfo(dtype)
+        is_near = (new == new.to(dtype)) & (gap <= info.eps * (old.abs() + info.tiny))
+        matters &= ~(is_near.all(1, keepdim=True) & (old != old.to(dtype)).any(1, keepdim=True))
+    return gap.where(matters, 0.0)

@@ -1,0 +1,105 @@
+"""Has torch.distributed.checkpoint read what an optimizer of ours saved, whatever that was.
+
+It reads only the keys of a template, the ``state_dict`` of a fresh optimizer, and demands them all.
+But a run's keys depend on its options, its format and its mode. Only the load planner sees both the
+template and the checkpoint, and it has no hook. So it is wrapped, once torch asks for our state.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepfuse._torch import is_sharded, local
+
+from .shards import sharded_like
+
+_Path = tuple[Any, ...]
+
+
+@cache
+def fit_on_loading() -> None:
+    """Wrap the default planner, from which others derive. Nobody else's state is touched."""
+    from torch.distributed.checkpoint import DefaultLoadPlanner
+
+    set_up = DefaultLoadPlanner.set_up_planner
+
+    @wraps(set_up)
+    def fitting(planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kw: Any) -> None:
+        if (ours := [*_optimizers(state_dict, ())]) and getattr(metadata, "planner_data", None):
+            saved = _by_parent(metadata)
+            for path, template in ours:
+                _fit(template, path, saved)
+        set_up(planner, state_dict, metadata, *args, **kw)
+
+    DefaultLoadPlanner.set_up_planner = fitting  # type: ignore[method-assign, assignment]
+
+
+def _optimizers(tree: Any, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    """Yield each optimizer's state in a nest of dicts and lists, with its path as torch has it."""
+    if isinstance(tree, Mapping) and "state" in tree and "param_groups" in tree:
+        yield path, tree
+    elif isinstance(tree, Mapping):
+        for key, item in tree.items():
+            yield from _optimizers(item, (*path, str(key)))
+    elif isinstance(tree, list):
+        for at, item in enumerate(tree):
+            yield from _optimizers(item, (*path, at))
+
+
+def _by_parent(metadata: Any) -> dict[_Path, dict[Any, Any]]:
+    """Return what is known of each saved value, under its dict's path. A list's is None."""
+    saved: dict[_Path, dict[Any, Any]] = defaultdict(dict)
+    for flat_key, path in metadata.planner_data.items():
+        if isinstance(path[-1], int):
+            saved[tuple(path[:-2])][path[-2]] = None
+        else:
+            saved[tuple(path[:-1])][path[-1]] = metadata.state_dict_metadata.get(flat_key)
+    return saved
+
+
+def _fit(template: Any, path: _Path, saved: Mapping[_Path, dict[Any, Any]]) -> None:
+    for at, group in enumerate(template["param_groups"]):
+        if not {"algorithm", "format_version"} <= group.keys():
+            continue
+        for key in group["params"]:
+            if (entry := template["state"].get(key)) is not None:
+                _give_keys(entry, saved.get((*path, "state", str(key))))
+        _give_keys(group, saved.get((*path, "param_groups", at)))
+
+
+def _give_keys(template: dict[str, Any], saved: Mapping[str, Any] | None) -> None:
+    """What is missing altogether is left for torch to refuse, and a wrong shape for our checks."""
+    if not saved:
+        return
+    sharded = [x for x in template.values() if is_sharded(x)]
+    for key, about in saved.items():
+        had, is_tensor = template.get(key), hasattr(about, "size")
+        if is_tensor and not _holds(had, about):
+            template[key] = _empty(about, sharded if had is None or is_sharded(had) else [])
+        elif key not in template:
+            template[key] = None
+    for key in template.keys() - saved.keys():
+        del template[key]
+
+
+def _holds(tensor: Any, about: Any) -> bool:
+    return isinstance(tensor, Tensor) and (tensor.shape, tensor.dtype) == (
+        about.size,
+        about.properties.dtype,
+    )
+
+
+def _empty(about: Any, sharded: list[Tensor]) -> Tensor:
+    """State of a sharded tensor's shape is sharded too. Any other is small, and is read whole."""
+    shape, dtype = about.size, about.properties.dtype
+    for like in sharded:
+        if like.shape == (shape[:-1] if shape == (*like.shape, 1) else shape):
+            rows = local(like).new_empty((len(local(like)), *shape[1:]), dtype=dtype)
+            return sharded_like(rows, like)
+    return torch.empty(shape, dtype=dtype, device="cpu")
