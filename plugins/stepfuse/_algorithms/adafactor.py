@@ -36,6 +36,7 @@ from stepfuse._state.loading import SavedGroup
 from stepfuse._torch import has_scheduler, is_sharded
 
 from .parts.cautious import cautious
+from .parts.moments import USUAL_GRADIENT_RATIO
 
 _MIN_DIM = 16
 _IGNORED_RATE = (
@@ -140,8 +141,8 @@ class AdafactorAlgorithm(Algorithm):
         else:
             # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
             v = t.state("exp_avg_sq", t.working_dtype, start=1e-30, holds=Holds.SQUARES)
-            v = t.store(v, v.lerp(square + c.eps, c.mix))
-            u = g * v.rsqrt()
+            new = t.store(v, v.lerp(square + c.eps, c.mix))
+            u = g * t.divisor(v, new, g * (1 / USUAL_GRADIENT_RATIO)).rsqrt()
 
         rate = c.rate * p.rms().at_least(c.eps_scale) if c.scaled else c.rate
         u = u * (rate / (u.rms() / c.clip).at_least(1.0))

@@ -28,6 +28,7 @@ from stepfuse._state import loading
 from stepfuse._state.loading import SavedGroup
 
 from .parts import step_size
+from .parts.moments import usual_ratio
 
 logger = logging.getLogger("stepfuse")
 
@@ -113,7 +114,7 @@ class AdanAlgorithm(Algorithm):
     @staticmethod
     def rule(t: Trace, c: Any) -> None:
         p, g = t.param, t.grad
-        m, diff, v, s = (t.state(key, t.state_dtype, holds=x) for key, x in _MOMENTS.items())
+        m, diff, squares, s = (t.state(key, t.state_dtype, holds=x) for key, x in _MOMENTS.items())
         previous = t.state("pre_grad", t.state_dtype)
         seen = t.scalar_state("seen_at")
         # A gradient from an idle step does not count as the previous one.
@@ -123,17 +124,21 @@ class AdanAlgorithm(Algorithm):
 
         diff = t.store(diff, c.beta2 * diff + c.mix2_h * change)
         ahead = g + c.beta2 * change
-        v = t.store(v, v.lerp(ahead * ahead, c.mix3))
+        v = t.store(squares, squares.lerp(ahead * ahead, c.mix3))
         scaled = c.h * g
         m = t.store(m, m.lerp(scaled, c.mix1))
         s = t.store(s, s.lerp(scaled, c.mix3))
 
+        momentum = m + c.beta2 * diff
+        # Both dividends hold the step size, which a schedule may have brought to 0.
+        usual = (c.h * usual_ratio(c.mix1, c.mix3)).at_least(1e-30)
+        v = t.divisor(squares, v, abs(momentum).at_least(abs(s)) * (1 / usual))
         denominator = v.sqrt() + c.eps
         t.add_to("G", (g * g / denominator).sum())
         t.add_to("S", (s * s / denominator).sum())
         t.add_to("L", s.abs().sum())
 
-        u = (m + c.beta2 * diff) / denominator * c.moves
+        u = momentum / denominator * c.moves
         if not c.decays:
             t.store(p, p - u)
         else:

@@ -34,8 +34,11 @@ from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
 from .parts import distance, step_size
+from .parts.moments import usual_ratio
 
 _RUNNING = ("d", "d_peak", "d_numerator", "k")
+# The terms of a smaller sum underflow, above all in few bits, and dividing by it would inflate d.
+_LEAST_B = 1e-32
 
 
 def _adopt(groups: list[SavedGroup]) -> None:
@@ -110,7 +113,7 @@ class ProdigyAlgorithm(Algorithm):
         p = t.param
         s = t.sampled_state("s", t.state_dtype, c.stride)
         back = distance.back_to_start(t, p, c.stride, t.state_dtype, c.zero_start)
-        v = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
+        squares = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
         m = t.state("exp_avg", t.state_dtype) if c.momentum else None
         if not c.moves:  # torch.distributed.checkpoint makes state by a step at a rate of 0
             return
@@ -121,9 +124,10 @@ class ProdigyAlgorithm(Algorithm):
         t.add_to("b", t.store(s, c.beta3 * s + c.gamma * sample).abs().sum())
 
         u = c.d * g
-        v = t.store(v, v.lerp(u * u, c.mix2))
+        v = t.store(squares, squares.lerp(u * u, c.mix2))
         if m is not None:
             u = t.store(m, m.lerp(u, c.mix1))
+        v = t.divisor(squares, v, u * (1 / usual_ratio(c.mix1, c.mix2)))
         kept = c.keep * p if c.decays and c.decoupled else p
         t.store(p, kept - c.h * (u / (v.sqrt() + c.d_eps)))
 
@@ -140,7 +144,7 @@ class ProdigyAlgorithm(Algorithm):
         d = step_size.capped(d, first["d_max"])
         # b is 0 until there has been a gradient and a rate, and such steps do not count.
         after = zip(_RUNNING, (d, peak, numerator, now["k"] + 1), strict=True)
-        result = {key: where(b > 0, value, now[key]) for key, value in after}
+        result = {key: where(b > _LEAST_B, value, now[key]) for key, value in after}
         for group in groups:
             group.update(result)
 

@@ -6,6 +6,7 @@ keeps its moments scaled by d; 1.9 (``legacy``) keeps them bare and rescales the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,12 +14,15 @@ import torch
 
 from stepfuse._algorithms.parts import average, estimate
 from stepfuse._algorithms.parts.cautious import cautious
+from stepfuse._algorithms.parts.moments import USUAL_GRADIENT_RATIO, usual_ratio
 from stepfuse._language.trace import Holds, Trace
 from stepfuse._language.values import Value, call, cut
 
 from . import muon
 
 _MIN_FACTORED = 32
+#: Gives the denominator, from the least that it should be where 8 bits leave it in doubt.
+_Denominator = Callable[[Value], Value]
 
 
 def update(t: Trace, c: Any) -> None:
@@ -44,7 +48,7 @@ def update(t: Trace, c: Any) -> None:
         denominator = _second_moment(t, c, g, w, moves)
         g = g if moves is None else g * moves
         if c.schedulefree:
-            u = _normalised(c, g, denominator, w)
+            u = _normalised(c, g, denominator(g * (1 / USUAL_GRADIENT_RATIO)), w)
         else:
             u = _with_momentum(t, c, g, denominator, moves)
 
@@ -78,8 +82,8 @@ def _orthogonal(u: Value, w: Value) -> Value:
     return across * (u.norm() / (across.norm() + 1e-30))
 
 
-def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) -> Value:
-    """Feed the second moment, and return the denominator."""
+def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) -> _Denominator:
+    """Feed the second moment, and return the way to the denominator."""
     keep, mix = c.v_keep, c.v_mix
     if moves is not None:
         keep, mix = keep * moves, c.v_scale.lerp(mix, moves)
@@ -89,10 +93,12 @@ def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) ->
         return old if c.adopt else new
 
     if c.focus:  # the state is then an average of the weights
-        return fed(t.state("exp_avg_sq", t.state_dtype, holds=Holds.EXACT), w)
-    if not c.factored or len(t.true_shape) < 2 or max(t.shape) < _MIN_FACTORED:
+        mean = fed(t.state("exp_avg_sq", t.state_dtype, holds=Holds.EXACT), w)
+        return lambda least: mean
+    if not _is_factored(t, c):
         v = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
-        return fed(v, g * g).sqrt() * c.v_unscale
+        used = fed(v, g * g)
+        return lambda least: t.divisor(v, used, least * (1 / c.v_unscale)).sqrt() * c.v_unscale
 
     *_, b, a = sorted(range(len(t.shape)), key=lambda axis: (t.shape[axis], axis))
     dtype = t.working_dtype if c.factored_fp32 else t.state_dtype
@@ -101,7 +107,11 @@ def _second_moment(t: Trace, c: Any, g: Value, w: Value, moves: Value | None) ->
     col = fed(t.state("exp_avg_sq_col", dtype, cut(t.shape, b)), square.mean(b))
     # The textbook axis is b in both cases; the published optimizer's choice is kept.
     share = row / (row.mean(b if b < a else b - 1) + 1e-30)
-    return col.sqrt() * (share.sqrt() * c.v_unscale)
+    return lambda least: col.sqrt() * (share.sqrt() * c.v_unscale)
+
+
+def _is_factored(t: Trace, c: Any) -> bool:
+    return c.factored and not c.focus and len(t.true_shape) >= 2 and max(t.shape) >= _MIN_FACTORED
 
 
 def _normalised(c: Any, x: Value, denominator: Value, w: Value) -> Value:
@@ -112,17 +122,24 @@ def _normalised(c: Any, x: Value, denominator: Value, w: Value) -> Value:
     return x / (denominator + c.eps)
 
 
-def _with_momentum(t: Trace, c: Any, g: Value, denominator: Value, moves: Value | None) -> Value:
+def _with_momentum(
+    t: Trace, c: Any, g: Value, denominator: _Denominator, moves: Value | None
+) -> Value:
     """Adam's momentum, in place of Schedule-Free."""
     m = t.state("exp_avg", t.state_dtype)
     if c.adopt:  # arXiv:2411.02853: normalise first, so m has no scale to carry
-        g = _normalised(c, g, denominator, t.param).at_most(c.limit).at_least(0 - c.limit)
+        g = _normalised(c, g, denominator(g * (1 / USUAL_GRADIENT_RATIO)), t.param)
+        g = g.at_most(c.limit).at_least(0 - c.limit)
     u = t.store(m, m.lerp(g if c.adopt else c.d * g, c.m_mix), moves)
+    usual = usual_ratio(c.m_mix, 1 - c.v_keep) * c.d  # m is scaled by d
+    divisor = denominator(u * (1 / usual))
+    if _is_factored(t, c) and not c.adopt:
+        u = t.dividend(m, u, divisor * usual)
     if c.cautious:
         u = cautious(u, g)
     elif c.grams:
         u = _with_sign_of(u, g)
-    return u if c.adopt else _normalised(c, u * c.v_unscale, denominator, t.param)
+    return u if c.adopt else _normalised(c, u * c.v_unscale, divisor, t.param)
 
 
 def _muon(t: Trace, c: Any, g: Value, first: Value | None) -> Value:
