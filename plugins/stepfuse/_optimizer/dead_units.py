@@ -14,8 +14,9 @@ from collections.abc import Iterator
 from .readings import Finding, Reading, Sample
 
 _GROWTH = 1.5  # of the weights
-_FADED = 0.03  # of a gradient's size at the start
-_NEGLIGIBLE = 1e-4  # beside the largest gradient
+# Of a gradient's size at the start: a dead matrix's has fallen, and a converged run's has faded.
+_FALLEN, _FADED = 0.3, 0.03
+_NEGLIGIBLE = 3e-4  # beside the largest gradient
 
 
 def diagnose(first: list[Reading], now: list[Reading]) -> Iterator[Finding]:
@@ -29,7 +30,7 @@ def diagnose(first: list[Reading], now: list[Reading]) -> Iterator[Finding]:
     largest = max(new.last_grad or 0.0 for _, new in pairs)
     if largest < _FADED * max(old.largest_grad for old, _ in pairs):
         return
-    limits = (min(_FADED * old.largest_grad, _NEGLIGIBLE * largest) for old, _ in matrices)
+    limits = (min(_FALLEN * old.largest_grad, _NEGLIGIBLE * largest) for old, _ in matrices)
     dead = sum((new.last_grad or 0.0) < x for (_, new), x in zip(matrices, limits, strict=True))
     growth = statistics.median(_growth(old, new) for old, new in matrices)
     if 2 * dead <= len(matrices) or growth < _GROWTH:
@@ -40,7 +41,7 @@ def diagnose(first: list[Reading], now: list[Reading]) -> Iterator[Finding]:
         "dead",
         f"the network seems to have died. Its weights have grown {growth:.1f}-fold, and {dead} of "
         f"{len(matrices)} sampled matrices get next to no gradient any more, so their units are "
-        f"off or saturated and it will not recover. Start again {cure}.",
+        f"off or saturated. If the loss is still high, start again {cure}.",
     )
 
 

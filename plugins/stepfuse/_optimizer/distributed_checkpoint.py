@@ -58,15 +58,16 @@ def _make_room(saved: dict[str, Any]) -> None:
     """With ``full_state_dict``, torch can add a tensor to the fresh state, but no plain value."""
     for entry in saved["state"].values():
         entry.setdefault(CORRECTED, False)
-    for group in saved["param_groups"]:
-        group.update({CLIPPED_STEPS: None, GRAD_SHARES: None})
+    count = sum(len(group["params"]) for group in saved["param_groups"])
+    saved["param_groups"][0].update({CLIPPED_STEPS: None, GRAD_SHARES: [0.0] * count})
 
 
 def drop_leftovers(algorithm: Algorithm, saved: SavedGroup) -> None:
     """Remove what stands for no state, and the fresh state that ``full_state_dict`` mixes in."""
     if not any(isinstance(key, str) for key in saved.values["params"]):  # it lists them by name
         return
-    drop(saved.values, *(x for x in (CLIPPED_STEPS, GRAD_SHARES) if saved.values.get(x) is None))
+    if saved.values.get(CLIPPED_STEPS) is None:
+        drop(saved.values, CLIPPED_STEPS, GRAD_SHARES)
     for state in saved.states():
         if not state.get(CORRECTED):
             drop(state, CORRECTED)

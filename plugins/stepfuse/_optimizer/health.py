@@ -204,5 +204,6 @@ def _idle(run: Run, readings: list[Reading], had_gradients: bool) -> Iterator[Fi
             "zero gradients",
             f"the weights did not move in {PERIOD} steps, and their gradients are all zero. Check "
             "that the loss depends on them, that a LoRA's two halves do not both start at zero, "
-            "and for float16 underflow.",
+            "and for float16 underflow. If they did move earlier, too high a rate may have "
+            "turned off every ReLU: start again with a lower lr or d_max.",
         )

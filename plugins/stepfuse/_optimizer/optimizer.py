@@ -27,6 +27,7 @@ from .intake import Intake
 from .loader import Loader
 from .modes import Modes
 from .options import Scope
+from .overwrites import SAMPLES
 from .run import Group, Run
 from .step import Stepper
 from .unattended import Unattended
@@ -275,13 +276,19 @@ class Optimizer(torch.optim.Optimizer):
         self._modes.overwrites.prepare_to_save()
         # pickle writes the whole of a stack for each view of it.
         state, groups = checkpoint.unstacked(self.state, self.param_groups)
-        pickled = {"defaults": dict(self.defaults), "state": state, "param_groups": groups}
+        pickled: dict[str, Any] = {
+            "defaults": dict(self.defaults),
+            "state": state,
+            "param_groups": groups,
+        }
+        pickled |= self._modes.overwrites.saved((x, at) for at, x in enumerate(self._run.params()))
         return {**pickled, migrations.PICKLED_SETTINGS: dict(self._run.settings)}
 
     @outside_inference_mode
     def __setstate__(self, state: dict[str, Any]) -> None:
         # torch calls this from load_state_dict too, where the hooks must stay.
         settings = migrations.take_settings(state) if migrations.PICKLED_SETTINGS in state else None
+        samples = {SAMPLES: state.pop(SAMPLES, {})}
         super().__setstate__(state)
         loading.drop(self.defaults, "differentiable")  # torch adds it, and few classes take it
         if settings is not None:
@@ -297,7 +304,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._loader.upgrade_in_place()
             self._intake.hook(self._run.params())
             self._modes.take_in_hand_edits()
-            self._modes.overwrites.note()
+            self._modes.overwrites.load(samples, dict(enumerate(self._run.params())))
         self._stepper.restart()
         self._intake.restart()
         self._monitor.restart(sum(float(group[SKIPPED]) for group in self.param_groups))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,8 +23,8 @@ RISING = 1.5
 # A multiplier on a step size that is found, and below this, was almost certainly meant for Adam.
 ADAM_SIZED = 0.02
 
-#: At the end of a period. One batch alone may leave a healthy branch without a gradient.
-LAST_STEPS = 4
+#: At the end of a period. One batch alone may miss a healthy branch, or reach a dead one.
+LAST_STEPS = 5
 
 _TENSORS = 16
 _ELEMENTS = 64
@@ -45,7 +46,7 @@ class Sample(NamedTuple):
     after: list[float]
     grad: list[float]
     largest_grad: float  # of the whole tensor
-    #: The largest in the stretch's last few steps, or None if the tensor had no gradient in them.
+    #: The median of that over the stretch's last steps, or None if they gave it no gradient.
     last_grad: float | None
     #: The tensor's place among all the parameters.
     place: int
@@ -75,7 +76,7 @@ class Stretch:
         self._samples: list[tuple[Slot, Tensor, Tensor, Tensor]] = []
         self._left: dict[Slot, Tensor] = {}
         self._found: dict[Slot, Tensor] = {}
-        self._last_grads: dict[Slot, Tensor] = {}
+        self._last_grads: dict[Slot, list[Tensor]] = {}
         self._chosen: set[int] = set()
         for group in groups:
             params = [param for param in group["params"] if param.requires_grad] or group["params"]
@@ -99,8 +100,7 @@ class Stretch:
         for slot, grad in zip(slots, grads, strict=True):
             if slot in sampled and local(grad).numel():
                 largest = torch.linalg.vector_norm(local(grad), math.inf)
-                earlier = self._last_grads.get(slot, largest).to(largest)
-                self._last_grads[slot] = largest.maximum(earlier)
+                self._last_grads.setdefault(slot, []).append(largest)
 
     def watch(self, wanted: Callable[[Slot], bool]) -> None:
         """Note how a step left some of the sampled weights, in place of any noted before."""
@@ -117,7 +117,7 @@ class Stretch:
         del self._before[len(groups) :]
         after = [[group[key] for key in self._keys] for group in groups]
         samples = [
-            (old, _some(slot.param), *rest, self._last_grads.get(slot))
+            (old, _some(slot.param), *rest, *self._last_grads.get(slot, ()))
             for slot, old, *rest in self._samples
         ]
         watched = {
@@ -132,12 +132,12 @@ class Stretch:
         for slot, (left, found) in zip(watched, rows, strict=False):
             if slot.group < len(groups):
                 readings[slot.group].between_steps.extend(zip(left, found, strict=False))
-        for (slot, *_), (old, new, grad, (largest,), (last,)) in zip(
+        for (slot, *_), (old, new, grad, (largest,), *lasts) in zip(
             self._samples, rows, strict=True
         ):
             # A host may have swapped the tensor, or dropped its group.
             if len(old) == len(new) and slot.group < len(groups) and math.isfinite(largest):
-                param = slot.param
+                param, last = slot.param, statistics.median(x for (x,) in lasts) if lasts else None
                 sample = Sample(param.dtype, param.ndim, old, new, grad, largest, last, slot.index)
                 readings[slot.group].samples.append(sample)
         return readings
