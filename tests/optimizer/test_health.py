@@ -275,7 +275,7 @@ def test_a_network_that_prodigy_has_killed_is_told_with_a_ceiling_that_works(tol
     assert told() == [message]
 
 
-@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Sigmoid])
 def test_a_network_that_a_given_rate_has_killed_is_told_to_lower_it(activation, told):
     assert deep_network(partial(stepfuse.AdamW, lr=0.3), 100, activation) > 1.3
     (message,) = told()
