@@ -2,11 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # Installed only if PYTHON has no torch already.
 TORCH ?= torch==2.13.0
+# For `make test-gpu`, which installs GPU_TORCH only if PYTHON has no torch for GPUs already.
+GPU_VENV ?= .venv-gpu
+GPU_TORCH ?= torch==2.14.1
 # Multi30k, for `make quality`.
 DATA ?= ../shared/data/multi30k
 BIN = $(VENV)/bin
 
-.PHONY: install demo demo-images test test-thorough test-kernels lint bench memory soak gpu-report quality
+.PHONY: install demo demo-images test test-thorough test-kernels test-gpu lint bench memory soak gpu-report quality
 
 install: $(VENV)/dev.done
 
@@ -22,6 +25,10 @@ test: install
 
 test-thorough test-kernels:
 	$(MAKE) test ARGS="-m thorough $(ARGS)"
+
+# On a GPU if there is one, and otherwise on the simulated device.
+test-gpu: $(GPU_VENV)/gpu.done
+	OMP_NUM_THREADS=1 $(GPU_VENV)/bin/python -m pytest tests/gpu -n 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -45,12 +52,25 @@ gpu-report:
 quality: $(VENV)/quality.done
 	PYTHONPATH=benchmarks $(BIN)/python -m quality --data '$(DATA)' $(ARGS)
 
+# Makes the target's folder a virtual environment that has a torch for which $(1) holds: PYTHON's, or else $(2).
 # --system-site-packages would miss a torch in an active virtual environment, so its folder is linked.
+define venv_with_torch
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) -c 'import torch, pathlib; assert $(1); print(pathlib.Path(torch.__file__).parents[1])' 2> /dev/null \
+		> "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/existing-torch.pth" \
+		|| $(@D)/bin/python -m pip install --quiet '$(2)'
+	touch $@
+endef
+
 $(VENV)/torch.done:
-	$(PYTHON) -m venv $(VENV)
-	$(PYTHON) -c 'import importlib.util as u, pathlib; s = u.find_spec("torch"); s and print(pathlib.Path(s.origin).parents[1])' \
-		> "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/existing-torch.pth"
-	$(BIN)/python -c 'import torch' 2> /dev/null || $(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(call venv_with_torch,True,$(TORCH))
+
+$(GPU_VENV)/torch.done:
+	$(call venv_with_torch,torch.version.cuda or torch.version.hip,$(GPU_TORCH))
+
+$(GPU_VENV)/gpu.done: $(GPU_VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairseq_hook.py
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --editable '.[test-gpu]'
+	$(@D)/bin/stepfuse setup fairseq
 	touch $@
 
 $(VENV)/fairseq.done: $(VENV)/torch.done setup.cfg plugins/stepfuse/_tools/fairseq_hook.py

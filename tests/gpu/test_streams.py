@@ -26,6 +26,15 @@ class _Slow(torch.autograd.Function):
         return gradient.clone()
 
 
+def early_frees():
+    """Count the tensors whose memory could have been reused while a kernel still read it."""
+    if not simulate.is_active():
+        return 0
+    from gpu.simulator import runtime
+
+    return runtime.early_frees.value
+
+
 def train(backend, bucket_size, on_side):
     """The parameter at index ``on_side``, if any, is used on a stream of its own."""
     params = cases.parameters([(40, 16)] * 2, device="cuda")
@@ -54,5 +63,6 @@ def train(backend, bucket_size, on_side):
     telling=[("triton", size, at) for size in (1, 1280, 10**6) for at in (0, 1)],
 )
 def test_a_gradient_from_a_side_stream_is_waited_for(backend, bucket_size, on_side):
-    want = train(backend, bucket_size, None)
+    want, before = train(backend, bucket_size, None), early_frees()
     assert_same(train(backend, bucket_size, on_side), want)
+    assert early_frees() == before

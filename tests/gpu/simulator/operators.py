@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from . import runtime
 
-_CPU = torch.device("cpu")
+_aten, _CPU = torch.ops.aten, torch.device("cpu")
 _ALLOCATING = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
 # torch's own code for these launches no kernel.
 _WITHOUT_KERNEL = {
@@ -68,7 +68,7 @@ class _OnTheCpu(TorchDispatchMode):
             _wait()
         elif "foreach" not in name:
             _refuse_mixed_devices(name, tensors)
-        return _compute(operator, args, kwargs)
+        return _compute(_SUBSTITUTES.get(operator, operator), args, kwargs)
 
 
 def _tensors_in(values):
@@ -187,4 +187,20 @@ def _converted(source, non_blocking=False, **options):
     return target if target.is_meta else _copy(target, source, non_blocking)
 
 
+def _widening(softmax):
+    return lambda x, dim, half_to_float: softmax(x.float() if half_to_float else x, dim, False)
+
+
+def _narrowing(backward):
+    return lambda grad, output, dim, dtype: backward(grad, output, dim, grad.dtype).to(dtype)
+
+
+# A CPU's softmax cannot change the dtype.
+_SUBSTITUTES = {
+    **{x.default: _widening(x) for x in (_aten._softmax, _aten._log_softmax)},
+    **{
+        x.default: _narrowing(x)
+        for x in (_aten._softmax_backward_data, _aten._log_softmax_backward_data)
+    },
+}
 _COPIES = {"copy_": _copy, "_foreach_copy_": _copy_each, "_to_copy": _converted}

@@ -228,6 +228,7 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
 static __thread cudaError_t last_error;
 cudaError_t cudaLaunchKernel(void) { return last_error = cudaErrorNoKernelImageForDevice; }
 cudaError_t cudaLaunchKernelExC(void) { return cudaLaunchKernel(); }
+cudaError_t __cudaPushCallConfiguration(void) { return cudaLaunchKernel(); }  // for f<<<...>>>()
 cudaError_t cudaPeekAtLastError(void) { return last_error; }
 
 cudaError_t cudaGetLastError(void) {
