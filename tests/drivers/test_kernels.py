@@ -1,4 +1,4 @@
-"""The kernels: native, and Triton's under its interpreter. The contract tests use them too."""
+"""The native kernels, and Triton's under its interpreter where `tests/gpu` has no such test."""
 
 import itertools
 import math
@@ -38,16 +38,12 @@ each_backend = pytest.mark.parametrize("backend", ["native", "triton"])
 
 
 def combinations(names, quick, telling=lambda *_: False):
-    """``quick`` ones run on both kinds of kernel, and CI adds the ``telling`` ones natively."""
+    """`make test` runs the ``quick`` ones on native kernels, and CI adds the ``telling`` ones."""
     runs = []
     for name, dtype in itertools.product(names, DTYPES):
-        slow = {"triton": pytest.mark.thorough}
-        slow["native"] = TELLING if telling(name, dtype) else pytest.mark.thorough
-        for backend, marks in slow.items():
-            runs.append(
-                pytest.param(name, dtype, backend, marks=() if quick(name, dtype) else marks)
-            )
-    return pytest.mark.parametrize(("name", "dtype", "backend"), runs, ids=str)
+        slow = TELLING if telling(name, dtype) else pytest.mark.thorough
+        runs.append(pytest.param(name, dtype, marks=() if quick(name, dtype) else slow))
+    return pytest.mark.parametrize(("name", "dtype"), runs, ids=str)
 
 
 @combinations(
@@ -55,8 +51,8 @@ def combinations(names, quick, telling=lambda *_: False):
     lambda x, t: x in PLAIN and t == (torch.bfloat16 if x in ELEMENT_WISE else torch.float32),
     lambda x, t: t == (torch.float16 if x in PLAIN else torch.float32),
 )
-def test_follows_torch(name, dtype, backend):
-    kernel_checks.follows_torch(name, dtype, CPU, backend=backend)
+def test_follows_torch(name, dtype):
+    kernel_checks.follows_torch(name, dtype, CPU, backend="native")
 
 
 @each_backend
@@ -79,23 +75,22 @@ def test_follows_torch_on_stacked_matrices(name, backend):
 
 
 @combinations(ALL, lambda x, t: x in QUICK_KERNELS and t == torch.bfloat16)
-def test_fusing_changes_no_bit(name, dtype, backend):
-    kernel_checks.fusing_changes_no_bit(name, dtype, CPU, backend)
+def test_fusing_changes_no_bit(name, dtype):
+    kernel_checks.fusing_changes_no_bit(name, dtype, CPU, "native")
 
 
 @combinations(PLAIN, lambda _, t: t == torch.bfloat16)
-def test_memory_changes_no_bit(name, dtype, backend):
-    kernel_checks.memory_changes_no_bit(name, dtype, CPU, backend)
+def test_memory_changes_no_bit(name, dtype):
+    kernel_checks.memory_changes_no_bit(name, dtype, CPU, "native")
 
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_resumes_on_other_backends(name):
-    kernel_checks.resumes_on_other_backends(name, CPU, ("triton", "torch", "native"))
+    kernel_checks.resumes_on_other_backends(name, CPU, ("native", "torch", "native"))
 
 
-@each_backend
-def test_rounding_is_unbiased_and_white(backend):
-    kernel_checks.rounding_is_unbiased_and_white(CPU, backend)
+def test_rounding_is_unbiased_and_white():
+    kernel_checks.rounding_is_unbiased_and_white(CPU, "native")
 
 
 @each_backend

@@ -13,15 +13,13 @@ import torch
 import kernel_checks as checks
 from gpu import simulate
 from gpu.tiers import each
-from stepfuse._drivers.kernels import trial
-from stepfuse._drivers.kernels.triton.target import TRITON
 
 pytestmark = pytest.mark.simulated
 
 
 def check(sm):
     assert torch.cuda.get_device_capability() == divmod(sm, 10)
-    assert trial.device_fault(TRITON, torch.device("cuda", 0)) is None
+    checks.auto_takes_the_kernels("adamw", torch.bfloat16, "cuda")
     checks.packed_state_follows_float32("adamw", "cuda", shapes=[(3000,), (40, 24)])
     checks.follows_torch("prodigy", torch.float16, "cuda", shapes=[(40, 136), (40, 136)])
 

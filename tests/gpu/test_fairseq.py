@@ -5,6 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from gpu.tiers import each
 from gpu.witness import assert_follows, assert_ran_on_the_kernels, witnessed
@@ -40,7 +41,8 @@ def test_it_learns_as_with_fairseqs_own_adam(mode, data, tmp_path):  # noqa: F81
     record, output = witnessed(main, flags, tmp_path, in_backward=False)
     assert_ran_on_the_kernels(record, output)
     assert (len(record["steps"]), [*record["state_on"]]) == (UPDATES, ["cuda"])
-    saved = [x.cpu() for x in load(tmp_path)["model"].values()]
+    dtype = torch.float16 if mode == "fp16" else torch.float32  # the file has them widened
+    saved = [x.to("cpu", dtype) for x in load(tmp_path)["model"].values()]
     assert_follows(record, partial(Adam, lr=0.01, weight_decay=0.1), saved)
     losses = [float(row["loss"]) for row in logged(output)]
     assert sum(losses[-3:]) < 0.95 * sum(losses[:3])

@@ -51,21 +51,25 @@ def test_rounding_is_unbiased_and_white():
     checks.rounding_is_unbiased_and_white("cuda")
 
 
-@each(backend=["triton", "torch"], lazy=["gradient", "weight"], telling=[("triton", "gradient")])
-def test_a_lazily_negated_tensor_is_read_with_its_sign(backend, lazy):
+@each(backend=["triton", "torch"], telling=["triton"])
+def test_a_lazily_negated_gradient_is_read_with_its_sign(backend):
     """Autograd makes such a gradient for the imaginary part of a conjugate."""
-    results = []
-    for negated in (None, lazy):
-        (start,) = cases.parameters([(40, 16)], device="cuda")
-        given = {"weight": start.detach(), "gradient": cases.gradient(start, 0, 0)}
-        if negated:
-            given[negated] = torch._neg_view(-given[negated])
-        param = torch.nn.Parameter(given["weight"])
-        param.grad = given["gradient"]
-        assert (param.is_neg() or param.grad.is_neg()) == bool(negated)
+    plain, lazy = (cases.parameters([(40, 16)], device="cuda")[0] for _ in range(2))
+    plain.grad = cases.gradient(plain, 0, 0)
+    lazy.grad = torch._neg_view(-plain.grad)
+    assert lazy.grad.is_neg()
+    for param in (plain, lazy):
         PLAIN["adamw"]([param], backend=backend).step()
-        results.append(param.detach().resolve_neg())
-    torch.testing.assert_close(*results)
+    assert torch.equal(lazy, plain)
+
+
+@pytest.mark.telling
+def test_a_lazily_negated_weight_is_refused():
+    param = torch.nn.Parameter(torch._neg_view(torch.ones(40, 16, device="cuda")))
+    param.grad = torch.ones(40, 16, device="cuda")
+    with pytest.raises(ValueError, match="resolve_neg"):
+        PLAIN["adamw"]([param], backend="triton").step()
+    assert param.eq(-1).all()
 
 
 @pytest.mark.real_gpu

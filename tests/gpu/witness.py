@@ -109,4 +109,5 @@ def assert_follows(record, published, saved):
         assert (got - want).norm() <= 1e-4 * distance + rounding
         assert any(torch.equal(x, got.to(x.dtype)) for x in saved if x.shape == got.shape)
         moved += bool(distance > 100 * rounding)
-    assert moved > 0.9 * len(params)
+    last = record["steps"][-1]["gradients"]  # models have weights that they never use
+    assert moved > 0.9 * sum(x is not None and bool(x.any()) for x in last) > 0
