@@ -45,9 +45,10 @@ memory: install
 soak: install
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
-# Installs nothing, so it works offline. PEERS is a folder with the published optimizers in it.
+# Installs nothing, so it works offline. PEERS is a folder with the published optimizers' wheels in it.
+REPORT_PYTHONS = $(foreach venv,$(GPU_VENV) $(VENV),$(venv)/bin/python $(venv)/Scripts/python.exe)
 gpu-report:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) benchmarks/gpu_report.py $(if $(PEERS),--peers $(PEERS)) $(ARGS)
+	$(or $(firstword $(wildcard $(REPORT_PYTHONS))),$(PYTHON)) benchmarks/gpu_report.py $(if $(PEERS),--peers $(PEERS)) $(ARGS)
 
 quality: $(VENV)/quality.done
 	PYTHONPATH=benchmarks $(BIN)/python -m quality --data '$(DATA)' $(ARGS)

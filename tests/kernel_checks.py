@@ -16,10 +16,13 @@ from stepfuse._state.pieces import Holder, Piece
 
 WITH_PRODUCTS = ("auto", "kron", "prodigy-1.9-muon")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-# A vector, a tall and a wide matrix and two convolutions, of which one folds, each of several
+# A vector, a tall and a wide matrix and a convolution for each way to fold one, each of several
 # regions with a ragged last one; and small shapes.
 TILED = {
-    "triton": [(33000,), (1030, 24), (260, 136), (20, 33, 3, 3), (18, 40, 3, 3), (), (11, 40)],
+    "triton": [
+        *((33000,), (1030, 24), (260, 136)),
+        *((20, 33, 3, 3), (18, 40, 3, 3), (18, 128, 3, 3), (), (11, 40)),
+    ],
     "native": [(70001,), (4200, 16), (260, 300), (40, 33, 3, 3), (170, 48, 3, 3), (), (11, 40)],
 }
 

@@ -16,13 +16,13 @@ def on_native(name):
 
 
 def on_triton(name):
-    marks = [] if name in _QUICK else [pytest.mark.thorough]
-    return pytest.param(name, "triton", marks=[pytest.mark.kernels, *marks])
+    """Under the interpreter. `tests/gpu` has every trace on the compiled kernels."""
+    return pytest.param(name, "triton", marks=pytest.mark.kernels)
 
 
 @pytest.mark.parametrize(
     ("name", "backend"),
-    [*((name, "torch") for name in CASES), *map(on_native, CASES), *map(on_triton, CASES)],
+    [*((name, "torch") for name in CASES), *map(on_native, CASES), *map(on_triton, _QUICK)],
 )
 def test_matches_the_release(name, backend):
     case = CASES[name]

@@ -36,7 +36,7 @@ def kernels(make, shapes, dtype):
         found = {(call.args[0], call.args[2]): False for call in runtime.launch.call_args_list}
     for plan in traffic.plans(make, shapes, dtype):
         for source in plan.executables:
-            found[source[:2]] = source.sweeps and plan.tiling.vectorised
+            found[source[:2]] = source.text.startswith("def sweep") and plan.tiling.vectorised
     return found
 
 

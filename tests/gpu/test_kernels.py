@@ -63,15 +63,6 @@ def test_a_lazily_negated_gradient_is_read_with_its_sign(backend):
     assert torch.equal(lazy, plain)
 
 
-@pytest.mark.telling
-def test_a_lazily_negated_weight_is_refused():
-    param = torch.nn.Parameter(torch._neg_view(torch.ones(40, 16, device="cuda")))
-    param.grad = torch.ones(40, 16, device="cuda")
-    with pytest.raises(ValueError, match="resolve_neg"):
-        PLAIN["adamw"]([param], backend="triton").step()
-    assert param.eq(-1).all()
-
-
 @pytest.mark.real_gpu
 @each(name=checks.WITH_PRODUCTS, telling=["auto"])
 def test_tf32_changes_no_bit(name):

@@ -4,12 +4,13 @@ Those rules are that devices may not be mixed, and that some operators wait for 
 """
 
 import torch
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from . import runtime
 
-_aten, _CPU = torch.ops.aten, torch.device("cpu")
+_CPU = torch.device("cpu")
 _ALLOCATING = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
 # torch's own code for these launches no kernel.
 _WITHOUT_KERNEL = {
@@ -23,6 +24,11 @@ _WAITING = {
     *("_local_scalar_dense", "equal", "is_nonzero", "nonzero", "masked_select", "_unique2"),
     *("unique_dim", "unique_consecutive", "bincount"),
     *("_linalg_check_errors", "_linalg_eigh", "_linalg_svd"),
+}
+# A CPU has no kernel for these, or none that changes the dtype. torch's formulas stand in.
+_DECOMPOSED = {
+    *("_softmax", "_softmax_backward_data", "_log_softmax", "_log_softmax_backward_data"),
+    "_fused_rms_norm_backward",
 }
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 
@@ -68,7 +74,9 @@ class _OnTheCpu(TorchDispatchMode):
             _wait()
         elif "foreach" not in name:
             _refuse_mixed_devices(name, tensors)
-        return _compute(_SUBSTITUTES.get(operator, operator), args, kwargs)
+        return _compute(
+            decomposition_table[operator] if name in _DECOMPOSED else operator, args, kwargs
+        )
 
 
 def _tensors_in(values):
@@ -187,20 +195,4 @@ def _converted(source, non_blocking=False, **options):
     return target if target.is_meta else _copy(target, source, non_blocking)
 
 
-def _widening(softmax):
-    return lambda x, dim, half_to_float: softmax(x.float() if half_to_float else x, dim, False)
-
-
-def _narrowing(backward):
-    return lambda grad, output, dim, dtype: backward(grad, output, dim, grad.dtype).to(dtype)
-
-
-# A CPU's softmax cannot change the dtype.
-_SUBSTITUTES = {
-    **{x.default: _widening(x) for x in (_aten._softmax, _aten._log_softmax)},
-    **{
-        x.default: _narrowing(x)
-        for x in (_aten._softmax_backward_data, _aten._log_softmax_backward_data)
-    },
-}
 _COPIES = {"copy_": _copy, "_foreach_copy_": _copy_each, "_to_copy": _converted}
