@@ -83,7 +83,10 @@ def test_the_torch_backend_follows_a_cpu(name):
 
 
 @each(
-    name=PLAIN, fused=[True, False], telling=[("adamw", True)], usual=lambda x, _: x in BOTH_KINDS
+    name=PLAIN,
+    fused=[True, False],
+    telling=[(x, True) for x in BOTH_KINDS],
+    usual=lambda name, _: name in BOTH_KINDS,
 )
 def test_clipping_follows_a_cpu(name, fused):
     options = {"fused_back_pass": fused, "max_grad_norm": 5.0, "bucket_size": 600}
@@ -93,7 +96,7 @@ def test_clipping_follows_a_cpu(name, fused):
     assert float(got.optimizer.grad_norm) == pytest.approx(float(want.optimizer.grad_norm), 1e-5)
 
 
-@each(name=PLAIN, telling=["adamw"], usual=lambda name: name in BOTH_KINDS)
+@each(name=PLAIN, telling=BOTH_KINDS, usual=only_telling)
 def test_a_fused_step_under_a_loss_scale_follows_a_cpu(name):
     options = {"scaled": True, "fused_back_pass": True, "bucket_size": 600}
     got, want = (Training(name, x, **options).run(range(5), overflow_at=2) for x in ("cuda", "cpu"))

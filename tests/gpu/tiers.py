@@ -26,4 +26,5 @@ def each(telling=(), usual=None, **choices):
 
 
 def only_telling(*_):
+    """As ``usual``: every case that CI does not run is thorough."""
     return False
