@@ -77,6 +77,29 @@ def test_state_may_be_given_back_the_tensors_of_its_own_state_dict(make):
     assert_same(snapshot(optimizer), snapshot(twin))
 
 
+def test_a_state_dict_that_is_held_survives_a_move_to_shared_memory():
+    optimizer, params = begun(PLAIN["adamw"], backend="torch")
+    held = optimizer.state_dict()["state"]
+    assert held[2]["exp_avg"].data_ptr() == optimizer.state[params[2]]["exp_avg"].data_ptr()
+    wanted = copy.deepcopy(held)
+    for x in state_tensors(optimizer):
+        x.share_memory_()
+    fillers = [torch.full((3, 33, 20), 7.0) for _ in range(100)]  # take any memory that was freed
+    assert_same(held, wanted)
+    assert_same(optimizer.state_dict()["state"], wanted)
+    del fillers
+
+
+@pytest.mark.parametrize(
+    ("options", "has_betas"), [({}, False), ({"beta1": 0.9}, False), ({"betas": (0.9,)}, True)]
+)
+def test_defaults_have_betas_only_if_a_logger_can_read_them_from_every_group(options, has_betas):
+    optimizer = stepfuse.Adafactor(cases.parameters(SHAPES), **options)
+    assert ("betas" in optimizer.defaults) == has_betas
+    optimizer.add_param_group({"params": cases.parameters([(3,)]), "betas": None})
+    assert "betas" not in optimizer.defaults
+
+
 @each_optimizer_in_torch
 def test_a_pickle_is_about_the_size_of_the_weights_and_state(make):
     params = cases.parameters([(16, 16)] * 100)

@@ -122,8 +122,10 @@ def test_a_stale_correction_does_not_change_loaded_weights(name):
 def test_one_tensor_among_many_restarts_alone(name, at):
     (optimizer, params), (twin, twins) = begun(name, MANY), begun(name, MANY)
     nn.init.constant_(params[at], 3.0)
-    optimizer.eval()
-    twin.eval()
+    for each, own in ((optimizer, params), (twin, twins)):
+        each.param_groups[0]["lr"] = 0.0
+        run(each, own, [4])
+        each.eval()
     assert_same(weights(params), [*twins[:at], torch.full((6, 8), 3.0), *twins[at + 1 :]])
     assert optimizer.state_dict()["state"][at]["p0"].unique().tolist() == [3.0]
 
@@ -136,6 +138,7 @@ def test_swapping_other_weights_in_and_out_changes_no_bit(name, shapes, write):
     for step in (4, 5):
         kept = weights(params)
         write(params, others(params))
+        optimizer.state_dict()
         write(params, kept)
         run(optimizer, params, [step])
         run(twin, twins, [step])
@@ -169,6 +172,24 @@ def test_the_average_that_was_saved_with_state_of_train_mode_stays(name, caplog)
     other.eval()
     assert_same(copies, params)
     assert ["do not hold the weights" in x for x in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("with_the_swap", [False, True])
+@pytest.mark.parametrize("write", [load, copy_to_data])
+@each_start
+def test_state_that_is_saved_after_a_load_resumes_with_either_weights(name, write, with_the_swap):
+    optimizer, params = begun(name, MANY)
+    kept = weights(params)
+    write(params, others(params))
+    saved = saved_and_loaded(optimizer.state_dict())
+    if not with_the_swap:
+        write(params, kept)
+    copies = copy.deepcopy(params)
+    other = cases.ALL[name](copies, backend="torch")
+    other.load_state_dict(saved)
+    run(optimizer, params, [4])
+    run(other, copies, [4])
+    assert_same(snapshot(other), snapshot(optimizer))
 
 
 @each_average

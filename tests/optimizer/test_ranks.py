@@ -358,6 +358,31 @@ def test_zero_saves_in_eval_mode_and_resumes_on_two_ranks_or_one(names):
     on_ranks(_zero_resumes, names)
 
 
+def _loads_other_weights(engine):
+    for name in QUICK:
+        results = []
+        for each in (engine, "alone"):
+            model, optimizer = build(each, name)
+            train(model, optimizer, range(3), alone=each == "alone")
+            with torch.no_grad():
+                for param in model.parameters():
+                    param.mul_(-1.5)
+                    if engine == "fsdp" and each == "alone" and len(param) == 1:
+                        del optimizer.state[param]  # a shard of one row starts afresh
+            train(model, optimizer, range(3, 6), alone=each == "alone")
+            optimizer.eval()
+            results.append(weights(model))
+        start = Model()
+        for param in start.parameters():
+            param.data *= -1.5
+        assert_close(*results, name, start=start)
+
+
+@pytest.mark.parametrize("engine", ["fsdp", thorough_unless(False, "zero")])
+def test_shards_follow_overwritten_weights_as_one_process_does(engine):
+    on_ranks(_loads_other_weights, engine, count=3)
+
+
 def _refusals():
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor

@@ -17,7 +17,7 @@ from stepfuse._state import templates
 from stepfuse._state.entries import encodings
 from stepfuse._state.forms import CORRECTED, Form, form_of, scales_shape
 from stepfuse._state.loading import Entry, SavedGroup, drop
-from stepfuse._state.shards import by_row_shape, sample_places, sharded_like
+from stepfuse._state.shards import by_row_shape, is_one_sharded_row, sample_places, sharded_like
 from stepfuse._torch import callers, is_sharded, local
 
 from .algorithm import Algorithm
@@ -133,7 +133,7 @@ def _by_row(samples: Tensor, param: Tensor, stride: int) -> Tensor:
 
 def _zeros(spec: StateSpec, param: Tensor) -> Tensor:
     shape = by_row_shape(param.shape, spec.stride) if spec.stride > 1 else spec.saved_shape
-    if not is_sharded(param) or param.shape[:1] <= (1,):
+    if not is_sharded(param) or is_one_sharded_row(param):
         return local(param).new_zeros(shape, dtype=spec.dtype)
     rows = local(param).new_zeros((len(local(param)), *shape[1:]), dtype=spec.dtype)
     return sharded_like(rows, param)

@@ -68,7 +68,7 @@ class Modes:
         for group in self._run.groups:
             group["train_mode"] = True
         scale()
-        self.overwrites.note(every_tensor=False)
+        self.overwrites.note()
         if not was_training:
             self.eval()
         return result
@@ -89,7 +89,7 @@ class Modes:
         self._follow_edits(may_wait=True)
         for group in groups:
             show(group)
-        self.overwrites.note()
+        self.overwrites.note(every_tensor=not mode)
         for group in groups:
             group["train_mode"] = mode
 

@@ -207,9 +207,11 @@ class Optimizer(torch.optim.Optimizer):
         self._intake.prepare_to_save()
         self._monitor.report_skipped()
         self._modes.take_in_hand_edits()
-        # While it loads, it asks for the state again, and by then has filled the live tensors.
-        if not distributed_checkpoint.is_loading():
-            self._modes.overwrites.prepare_to_save()
+        is_distributed = _torch.distributed_checkpoint_is_calling()
+        is_merged = is_distributed or self._run.sum_over_ranks is not None
+        # While torch loads, it asks for the state again, and by then has filled the live tensors.
+        if is_merged and not distributed_checkpoint.is_loading():
+            self._modes.overwrites.settle()
 
         def finish(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             keys = (key for group in saved["param_groups"] for key in group["params"])
@@ -218,7 +220,7 @@ class Optimizer(torch.optim.Optimizer):
 
         with self.register_state_dict_post_hook(finish, prepend=True):
             saved = super().state_dict()
-        if _torch.distributed_checkpoint_is_calling():
+        if is_distributed:
             distributed_checkpoint.make_uniform(self._algorithm, saved)
         return saved
 
@@ -239,8 +241,9 @@ class Optimizer(torch.optim.Optimizer):
         def withhold(_: torch.optim.Optimizer, given: dict[str, Any]) -> dict[str, Any]:
             groups = self._loader.fitted(given, self.param_groups)
             for group in groups:
-                for param, key, state in group.entries:
-                    states[param], param_of[key] = checkpoint.copied(state, param.device), param
+                param_of.update(zip(group.values["params"], group.own["params"], strict=True))
+                for param, _key, state in group.entries:
+                    states[param] = checkpoint.copied(state, param.device)
             return {"state": {}, "param_groups": [group.values for group in groups]}
 
         def install(_: torch.optim.Optimizer) -> None:
@@ -273,7 +276,6 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._intake.prepare_to_save()
         self._modes.take_in_hand_edits()
-        self._modes.overwrites.prepare_to_save()
         # pickle writes the whole of a stack for each view of it.
         state, groups = checkpoint.unstacked(self.state, self.param_groups)
         pickled: dict[str, Any] = {

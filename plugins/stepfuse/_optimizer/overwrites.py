@@ -12,6 +12,8 @@ import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from itertools import compress
+from operator import ne
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from torch import Tensor
 
 from stepfuse._state.forms import CORRECTION
 from stepfuse._state.samples import WIDTH, Change, Samples
+from stepfuse._state.shards import is_one_sharded_row
 from stepfuse._torch import local, versions
 
 from .algorithm import Algorithm
@@ -42,6 +45,15 @@ class _Edits(NamedTuple):
     rms: float = 0.0
 
 
+class _Verdict(NamedTuple):
+    #: The tensors to restart, with the rms of each one's change if it was sampled.
+    moved: dict[Tensor, float | None]
+    edits: dict[Tensor, _Edits]
+    #: All that were written to or have changed, and those that no sample could speak for.
+    touched: set[Tensor]
+    suspects: set[Tensor]
+
+
 class Overwrites:
     """Call `check` before the optimizer changes any weights, and `note` afterwards."""
 
@@ -53,7 +65,7 @@ class Overwrites:
         self._entries, self._is_swapped = 0, False
         self._edits: dict[Tensor, _Edits] = {}
         self._earlier_edits: dict[Tensor, _Edits] = {}
-        # Sampled besides the usual few: since the last step, and ones that nothing could speak for.
+        # Tensors that were written to in the last interval are sampled too, and suspects for good.
         self._written: set[Tensor] = set()
         self._earlier_written: set[Tensor] = set()
         self._suspects: set[Tensor] = set()
@@ -66,9 +78,10 @@ class Overwrites:
     def forget(self) -> None:
         """The optimizer is about to change the weights itself."""
         self._left: Samples | None = None
-        self._follows_load = False
+        #: Until the first look after a load: the tensors that were written to before the save.
+        self._loaded: set[Tensor] | None = None
 
-    def note(self, every_tensor: bool = True) -> None:
+    def note(self, every_tensor: bool = False) -> None:
         """Remember the weights as they are. The next `check` may wait for the device."""
         if self._parts:
             self._list_parameters()
@@ -92,37 +105,51 @@ class Overwrites:
         """Restart the state of overwritten tensors. A steady step never waits for a GPU here."""
         if (left := self._left) is None:
             return
-        counts = versions(self._params)
-        pairs = () if counts == self._versions else zip(counts, self._versions, strict=True)
-        written = {x for x, (now, then) in zip(self._params, pairs, strict=False) if now != then}
-        may_wait |= self._may_wait or left.are_on_cpu
-        if written or self._follows_load:
-            self._judge(left, written)
-        elif self._is_swapped:
-            return
-        elif may_wait or self._addresses != _addresses(left.params):
-            self._judge(left, written)
+        written, may_wait = self._written_since(), may_wait or self._may_wait or left.are_on_cpu
+        if may_wait or written or self._addresses != _addresses(left.params):
+            verdict = self._judge(left, written)
+            self._restart(verdict.moved)
+            self._edits |= verdict.edits
+            self._written |= verdict.touched
+            self._suspects |= verdict.suspects
         elif left.params:
             self._unseen.append(left.count_differences())
         if self._unseen and (may_wait or len(self._unseen) >= PERIOD):
             self._report_unseen()
 
-    def prepare_to_save(self) -> None:
+    def settle(self) -> None:
+        """Restart now what must be, for a save that cannot hold the samples. All ranks call it."""
         # After a load, the weights that belong with the state may be yet to come.
-        if self._left is not None and not self._follows_load:
+        if self._left is not None and self._loaded is None:
             self.check()
             self.note()
 
     def saved(self, params: Iterable[tuple[Tensor, Any]]) -> dict[str, Any]:
-        """Return the entries for a ``state_dict``, given each parameter and its key there."""
-        if (left := self._left) is None or not left.params:
+        """Return the entries for a ``state_dict``, given each parameter and its key there.
+
+        It restarts nothing, as one rank alone may be saving while an EMA's weights are swapped in.
+        """
+        if (left := self._left) is None:
+            return {}
+        written, edits, self._may_wait = self._written_since(), self._edits, True
+        if self._loaded is None:
+            verdict = self._judge(left, written)
+            if verdict.moved:  # whoever loads this comes to the same verdict, or to a better one
+                written |= verdict.moved.keys()
+            else:  # with the tensors that other ranks update, whose state a host may add
+                left = Samples.of(x for x in dict.fromkeys(self._run.params()) if not x.is_meta)
+                written, edits = set(), edits | verdict.edits
+        if not (left.params or written):
             return {}
         keys = {id(param): key for param, key in params}
-        edits = [
-            {keys[id(param)]: [*x] for param, x in each.items() if id(param) in keys}
-            for each in (self._earlier_edits, self._edits)
-        ]
-        return {SAMPLES: {**left.saved(keys), "edits": edits}}
+        extras = {
+            "written": sorted(keys[id(x)] for x in written if id(x) in keys),
+            "edits": [
+                {keys[id(param)]: [*x] for param, x in each.items() if id(param) in keys}
+                for each in (self._earlier_edits, edits)
+            ],
+        }
+        return {SAMPLES: left.saved(keys) | extras}
 
     def load(self, saved: Mapping[str, Any], params: Mapping[Any, Tensor]) -> None:
         """State without samples is taken to belong with the weights that are found next."""
@@ -136,8 +163,8 @@ class Overwrites:
         )
         self._written = {*self._edits}
         self._list_parameters()
-        self._versions, self._unseen = versions(self._params), []
-        self._left, self._follows_load = left, True
+        self._left, self._may_wait, self._unseen = left, True, []
+        self._loaded = {params[key] for key in samples.get("written", ()) if key in params}
 
     def _list_parameters(self) -> None:
         state = self._run.optimizer.state
@@ -155,32 +182,40 @@ class Overwrites:
     def _remember(self, params: Iterable[Tensor]) -> None:
         left = Samples.of(params)
         self._versions, self._addresses = versions(self._params), _addresses(left.params)
-        self._left, self._follows_load = left, False
+        self._left, self._loaded = left, None
 
-    def _judge(self, left: Samples, written: set[Tensor]) -> None:
-        changes = left.changes()
-        if self._follows_load:  # loading the weights that belong with the state is also a write
-            written = set()
+    def _written_since(self) -> set[Tensor]:
+        if (
+            self._loaded is not None
+        ):  # loading the weights that belong with the state is a write too
+            return {*self._loaded}
+        if (counts := versions(self._params)) == self._versions:
+            return set()
+        return {*compress(self._params, map(ne, counts, self._versions))}
+
+    def _judge(self, left: Samples, written: set[Tensor]) -> _Verdict:
+        is_blind = self._is_swapped and not written and self._loaded is None
+        changes = {} if is_blind else left.changes()
         if not (changes or written):
-            return
+            return _Verdict({}, {}, set(), set())
         own = self._overwritten(changes)
         sampled, touched = {*left.params}, written | changes.keys()
+        # A tensor that is clamped after every step says nothing of the others.
         witnesses = (sampled & touched) - (self._earlier_written - own.keys())
-        others = written - sampled
         if not witnesses:
-            self._suspects |= others
-            others -= self._earlier_written
+            others = written - sampled - self._earlier_written
         elif 2 * len(own) <= len(witnesses):
             others = set()
-        elif 2 * len(own.keys() - written) > len(sampled) and not self._follows_load:
+        elif 2 * len(own.keys() - written) > len(sampled):
             others = {*self._params} - sampled  # written through .data, which no counter shows
         else:
             others = written - own.keys()
-        self._restart({**dict.fromkeys(others), **own})
-        self._written |= touched
+        edits = {}
         for param, change in changes.items():
             steps, rms = self._earlier_edits.get(param, _Edits())
-            self._edits[param] = _Edits(steps + 1, max(change.rms, _MEMORY * rms))
+            edits[param] = _Edits(steps + 1, max(change.rms, _MEMORY * rms))
+        suspects = set() if witnesses else written - sampled
+        return _Verdict({**dict.fromkeys(others), **own}, edits, touched, suspects)
 
     def _overwritten(self, changes: Mapping[Tensor, Change]) -> dict[Tensor, float]:
         """Return how far each tensor has moved that was not merely clamped or pruned."""
@@ -200,6 +235,9 @@ class Overwrites:
     @torch.no_grad()
     def _restart(self, moved: dict[Tensor, float | None]) -> None:
         states = self._run.states
+        # Only a step shows these weights to every rank, so they start afresh in the next one.
+        for param in filter(is_one_sharded_row, moved):
+            self._run.optimizer.state.pop(param, None)
         if not (moved := {x: rms for x, rms in moved.items() if states.has_stepped(x)}):
             return
         for param in moved:
@@ -207,7 +245,7 @@ class Overwrites:
         for part in self._parts:
             part.restart(moved)
         self._on_restart()
-        if self._follows_load:
+        if self._loaded is not None:
             logger.warning(
                 "%s: %d tensors do not hold the weights that this state was saved with. Training "
                 "goes on from the weights that they do hold, and any average starts from those.",

@@ -12,6 +12,7 @@ from torch import Tensor
 from stepfuse._torch import local
 
 from .encoding import HALF_DTYPES
+from .shards import is_one_sharded_row
 
 WIDTH = 32  # elements of each tensor
 # Of a tensor's largest weight. Adding a perturbation and taking it off again leaves this much.
@@ -42,7 +43,8 @@ class Samples:
         on_device = defaultdict(lambda: ([], []))
         with torch.no_grad():
             for param in params:
-                if (x := local(param)).numel():
+                # Ranks must agree on a tensor whose state they all have, and only one could see it.
+                if (x := local(param)).numel() and not is_one_sharded_row(param):
                     owners, views = on_device[x.device]
                     owners.append(param)
                     views += _spread(x)

@@ -49,6 +49,11 @@ def _shard(mesh: Any, placements: tuple[Any, ...], rows: int) -> Shard:
     return Shard(min(rank * each, rows), min((rank + 1) * each, rows), mesh.get_group(cuts[0]))
 
 
+def is_one_sharded_row(param: Tensor) -> bool:
+    """Whether one rank holds all of the tensor, while every rank has a copy of its state."""
+    return is_sharded(param) and param.shape[:1] <= (1,)
+
+
 def own_rows(x: Tensor, param: Tensor) -> Tensor:
     """The rows of ``x`` that go with this rank's part of ``param``."""
     if is_sharded(x) or not is_sharded(param) or not x.ndim:

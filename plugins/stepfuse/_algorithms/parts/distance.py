@@ -42,27 +42,21 @@ class Distance(Part):
 
         Weights from along the run's own way, or rescaled ones, keep their start, as published.
         """
-        strides = {x: g.get("slice_p", STRIDE) for g in self.run.groups for x in g["params"]}
+        states, groups = self.run.states, self.run.groups
+        strides = {x: group.get("slice_p", STRIDE) for group in groups for x in group["params"]}
         distances = self._distances(moved, strides)
-        known = {x: rms > distances[x] / 2 for x in distances if (rms := moved[x]) is not None}
-        unknown = [param for param in distances if param not in known]
-        if known:
-            unknown = unknown if 2 * sum(known.values()) > len(known) else []
+        is_far = {x: rms > distances[x] / 2 for x in distances if (rms := moved[x]) is not None}
+        unsampled = [param for param in distances if param not in is_far]
+        if is_far:
+            is_far |= dict.fromkeys(unsampled, 2 * sum(is_far.values()) > len(is_far))
         else:  # all tensors travel about as far as each other
-            states = self.run.states
-            others = islice(
-                (x for x in strides if x not in moved and states.has_stepped(x)), _PEERS
-            )
-            usual = max(self._distances(others, strides).values(), default=0.0)
-            unknown = [param for param in unknown if distances[param] > 2 * usual]
-        for param in [*unknown, *filter(known.get, known)]:
-            if distances[param] > 0 or is_sharded(param):
-                start = _sampled(param, strides[param]).clone(memory_format=torch.contiguous_format)
-                is_divided = is_sharded(self.run.states.get(param, "p0"))
-                self.run.states.note(
-                    param, "p0", sharded_like(start, param) if is_divided else start
-                )
-                self.run.states.note(param, "zero_start", False)
+            peers = islice((x for x in strides if x not in moved and states.has_stepped(x)), _PEERS)
+            usual = max(self._distances(peers, strides).values(), default=0.0)
+            is_far = {param: distances[param] > 2 * usual for param in unsampled}
+        for param in (x for x in is_far if is_far[x] and distances[x] > 0):
+            start = _sampled(param, strides[param]).clone(memory_format=torch.contiguous_format)
+            states.note(param, "p0", sharded_like(start, param))
+            states.note(param, "zero_start", False)
 
     def _distances(
         self, params: Iterable[Tensor], strides: dict[Tensor, int]
