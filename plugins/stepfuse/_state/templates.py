@@ -25,7 +25,7 @@ _Path = tuple[Any, ...]
 @cache
 def fit_on_loading() -> None:
     """Wrap the default planner, from which others derive. Nobody else's state is touched."""
-    from torch.distributed.checkpoint import DefaultLoadPlanner
+    from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
     set_up = DefaultLoadPlanner.set_up_planner
 
