@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 
 from torch import Tensor, nn
 
+from ._patches import version_in
 from ._trainer import Trainer
 
 # Scripts that save and sample only when their settings say so, and at an epoch's end. Each saves
@@ -36,6 +38,8 @@ _MUSUBI_TUNER = {
     "trainer_base.py",
     "zimage_train.py",
 }
+# The last releases known to save as described above.
+_LATEST = {"sd-scripts": (0, 12), "musubi-tuner": (0, 3)}
 _PERIODS = ("save_every_n_steps", "sample_every_n_steps")
 _KNOWN_TIMES = {
     *_PERIODS,
@@ -49,6 +53,10 @@ _TIMING = {"every", "interval", "freq", "frequency", "at", "step", "steps", "min
 
 def why_unpredictable(trainer: Trainer) -> str | None:
     """Return why a save or a sample may follow any step, or None if the script is known."""
+    version = version_in(trainer.folder)
+    numbered = re.match(r"(\S+) (\d+)\.(\d+)", version)
+    if numbered and (int(numbered[2]), int(numbered[3])) > _LATEST[numbered[1]]:
+        return f"stepfuse does not know {version}"
     if switches_when_needed(trainer):
         return None
     (step,) = trainer.variables("global_step")

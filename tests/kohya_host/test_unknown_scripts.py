@@ -73,6 +73,16 @@ def test_a_new_setting_in_a_known_script_saves_the_average_and_is_named(calls_ev
     assert caplog.text.count("after every step, as stepfuse does not know the setting sample_") == 1
 
 
+@pytest.mark.parametrize(
+    ("version", "shown"),
+    [("0.9.1", [5]), ("0.12.3", [5]), ("0.13.0", [1, 2, 3, 4, 5]), ("1.0", [1, 2, 3, 4, 5])],
+)
+def test_a_later_release_is_switched_after_every_step(version, shown, tmp_path):
+    (tmp_path / "README.md").write_text(f"- **Version {version}:**")
+    args = settings(max_train_steps=5, save_every_n_steps=5)
+    assert train(args, str(tmp_path / "train_network.py")).shown == shown
+
+
 @pytest.mark.parametrize("script", ["a_fork.py", "train_network.py", "trainer_base.py"])
 @each_habit
 @each_average
