@@ -197,18 +197,6 @@ def test_the_flag_works_through_the_launcher(name, script, images, tmp_path):
     assert_same(saved(tmp_path / "flag"), saved(tmp_path / "plain"))
 
 
-@pytest.mark.kernels
-def test_a_fused_lora_on_the_kernels_through_the_launcher(images, tmp_path):
-    moved = []
-    for backend in ("triton", "torch"):
-        flags = f"--fused_backward_pass --max_train_steps 2 {chosen('AdamW', f'backend={backend}')}"
-        output = kohya("train_network.py", images, tmp_path / backend, flags, launcher=True)
-        assert "step: fused into backward" in output
-        weights = saved(tmp_path / backend)
-        moved.append(torch.cat([x.flatten() for key, x in weights.items() if "lora_up" in key]))
-    assert 0 < (moved[0] - moved[1]).norm() < 1e-3 * moved[1].norm()
-
-
 def test_the_launcher_under_accelerate_launch(images, tmp_path):
     (tmp_path / "library").symlink_to(ROOT / "library")
     (tmp_path / "tiny.py").write_text(

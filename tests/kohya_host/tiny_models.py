@@ -23,7 +23,7 @@ from library import (  # noqa: E402
     strategy_base,
     train_util,
 )
-from transformers.models.clip.tokenization_clip import bytes_to_unicode  # noqa: E402
+from transformers.convert_slow_tokenizer import bytes_to_unicode  # noqa: E402
 
 _LETTERS = list(bytes_to_unicode().values())
 _VOCABULARY = [*_LETTERS, *(f"{x}</w>" for x in _LETTERS), "<|startoftext|>", "<|endoftext|>"]
@@ -92,7 +92,7 @@ def _flux(*_, **__):
 
 def t5(*_, width=32, **__):
     sizes = {"d_model": width, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    return transformers.T5EncoderModel(transformers.T5Config(len(_VOCABULARY), **sizes))
+    return transformers.T5EncoderModel(transformers.T5Config(vocab_size=len(_VOCABULARY), **sizes))
 
 
 def flux_autoencoder(*_, **__):
