@@ -118,6 +118,18 @@ def test_a_folder_of_format_1_opens(kind, tmp_path):
     assert_same(*(formats.carry_on(x, range(6, 8)) for x in (other, plain)))
 
 
+def test_a_folder_of_format_2_that_left_out_its_options_opens_with_them(tmp_path):
+    original, other = built("auto", behaviour="1", weight_bits=16), built("auto")
+    run(original[1], [*original[0]], range(4))
+    saved = both(*original)
+    for key in ("behaviour", "weight_bits", "state_bits", "max_grad_norm"):
+        del saved["optimizer"]["param_groups"][0][key]
+    saved["optimizer"]["param_groups"][0]["format_version"] = 2
+    dcp.save(saved, checkpoint_id=tmp_path)
+    resume(*other, tmp_path)
+    assert_same(finished(*other), finished(*original))
+
+
 def test_a_tensor_that_has_had_no_gradient_yet_resumes(tmp_path):
     (model, optimizer), other = built("auto"), built("auto")
     run(optimizer, [*model][:2], range(4))

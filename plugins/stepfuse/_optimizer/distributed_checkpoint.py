@@ -14,8 +14,9 @@ from torch import Tensor
 from stepfuse._language.blocking import BLOCK
 from stepfuse._language.trace import StateSpec
 from stepfuse._state import templates
+from stepfuse._state.encoding import HALF_DTYPES
 from stepfuse._state.entries import encodings
-from stepfuse._state.forms import CORRECTED, Form, form_of, scales_shape
+from stepfuse._state.forms import CORRECTED, CORRECTION, Form, form_of, scales_shape
 from stepfuse._state.loading import Entry, SavedGroup, drop
 from stepfuse._state.shards import by_row_shape, is_one_sharded_row, sample_places, sharded_like
 from stepfuse._torch import callers, is_sharded, local
@@ -24,6 +25,7 @@ from .algorithm import Algorithm
 from .clipping import CLIPPED_STEPS, GRAD_SHARES
 from .declared import Declared
 from .overwrites import SAMPLES
+from .part import Average
 
 
 def is_loading() -> bool:
@@ -60,6 +62,18 @@ def _make_room(saved: dict[str, Any]) -> None:
         entry.setdefault(CORRECTED, False)
     count = sum(len(group["params"]) for group in saved["param_groups"])
     saved["param_groups"][0].update({CLIPPED_STEPS: None, GRAD_SHARES: [0.0] * count})
+
+
+def restore_omitted(algorithm: Algorithm, saved: SavedGroup) -> None:
+    """Some folders of format 2 leave out the options that are as format 1 had them."""
+    values = saved.values
+    if values.get("format_version") != 2:
+        return
+    values.update(dict(algorithm.format_1_options) | values)
+    averages = any(isinstance(x, Average) and x.applies_to(values) for x in algorithm.parts)
+    halves = [state for param, _, state in saved.entries if param.dtype in HALF_DTYPES]
+    if averages and halves and not any(CORRECTION in state for state in halves):
+        values.setdefault("weight_bits", 16 if values.get("stochastic_rounding") else None)
 
 
 def drop_leftovers(algorithm: Algorithm, saved: SavedGroup) -> None:

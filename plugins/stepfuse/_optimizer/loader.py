@@ -55,9 +55,7 @@ class Loader:
         for group in groups:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
-            if group.values.get("format_version"):
-                # Format 2's distributed checkpoints leave out what format 1 ran with.
-                group.values = dict(algorithm.format_1_options) | group.values
+            distributed_checkpoint.restore_omitted(algorithm, group)
             migrations.upgrade(group, algorithm.format_1_options)
             distributed_checkpoint.drop_leftovers(algorithm, group)
             clipping.resume(group)
