@@ -26,6 +26,8 @@ def check(sm):
 
 @each(sm=[75, 120], telling=[75, 120])
 def test_the_kernels_pass_their_trial_and_follow_torch(sm):
+    if sm == 120 and torch.__version__ < "2.7":
+        pytest.skip("this torch and its Triton are older than sm_120")
     environment = simulate.environment(sm)
     environment["PYTHONPATH"] += os.pathsep + os.pathsep.join(sys.path)
     code = f"from {__name__} import check; check({sm})"

@@ -43,7 +43,7 @@ def _load(compiled):
         for address, writes in memory.allocations_used():
             runtime.note_access(kernel.name, address, stream, writes, by_kernel=True)
 
-    # From Triton 3.5, `run` is a property that reads `_run`.
+    # In newer releases of Triton, `run` is a property that reads `_run`.
     setattr(compiled, "_run" if hasattr(CompiledKernel, "run") else "run", launch)
 
 
