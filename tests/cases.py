@@ -69,6 +69,10 @@ ALL = {
 }
 
 SMALL = [(), (1,), (7,), (7,), (40, 3), (40, 3), (40, 3), (3, 40), (33, 20), (6, 5, 3, 3)]
+# A mean along an axis of length 1 is no reduction, so these take other paths through the drivers.
+THIN = [(1, 1), (1, 40), (40, 1), (4, 36, 1, 1), (1, 5, 3, 3)]
+#: The shapes of the shared contract tests.
+CONTRACT = [*SMALL, *THIN]
 
 
 def noise(shape, *key):

@@ -45,6 +45,7 @@ BINARY = [
     lambda x, y: x.at_least(y),
     lambda x, y: x.lerp(y, 0.75),
 ]
+POLES = [lambda x: 1 / x, lambda x: x.rsqrt(), lambda x: x / x, lambda x: (x - 0.1).sqrt()]
 # These jump, so they are applied only to what every driver reads exactly.
 JUMPS = [
     lambda x: x.sign(),
@@ -70,6 +71,8 @@ class _Writer:
         for kind, leaf in self.random.sample([*self.targets, ("whole", t.grad)], 2):
             self.pools[kind].append(pick(JUMPS)(leaf))
         conditions = [None, None, None, self.numbers[0] > 0.5, t.grad.sum() > 0]
+        if t.healthy is not None:
+            self.divide_by_what_the_gradient_fills_in(conditions)
         self.random.shuffle(self.targets)
         for kind, old in self.targets:
             for _ in range(self.random.randint(0, 3)):
@@ -84,6 +87,22 @@ class _Writer:
             t.add_to(pick(SUMS), pick(self.pools["scalar"]), pick(conditions))
         if self.random.random() < 0.2:
             t.count(pick(SUMS), pick(conditions))
+
+    def divide_by_what_the_gradient_fills_in(self, conditions):
+        """Add values that are smooth on a healthy step, and NaN or infinite on a skipped one."""
+        pick, t = self.random.choice, self.t
+        kind = pick(["whole", "whole", "scalar", *self.axes])
+        size = abs(t.grad.sign())  # 1, and 0 once the guard has zeroed the gradient
+        if kind == "scalar":
+            size, old = size.mean(), t.scalar_state("filled")
+        else:
+            size = size if kind == "whole" else size.mean(kind)
+            old = t.state("filled", t.working_dtype, None if kind == "whole" else size.shape)
+        new = t.store(old, old.lerp(size + pick([0.0, 0.5]), self.numbers[1]))
+        for _ in range(3):
+            self.pools[kind].append(pick(POLES)(pick([new, size])))
+        self.pools["whole"].append(t.grad * self.pools[kind][-1])
+        conditions.append((t.grad.norm() > 0) / (t.grad.norm() > 0))
 
     def declare(self, key, kind):
         t, start = self.t, self.random.choice([0.0, 0.75])
@@ -156,12 +175,13 @@ def _state_of(trace, slot, state):
 
 def _assert_close(got, want, where):
     # Stochastic rounding moves a value by up to one spacing.
-    limit = torch.finfo(got.dtype).eps * want.abs() + 2e-5 * (1 + want.abs().max())
-    assert ((got.double() - want).abs() <= limit).all(), where
+    sizes = want.abs().nan_to_num(posinf=0)  # state may start as infinity
+    limit = torch.finfo(got.dtype).eps * sizes + 2e-5 * (1 + sizes.max())
+    assert (((got.double() - want).abs() <= limit) | (got == want)).all(), where
 
 
 def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x, steps=3):
-    """Three tensors with numbers of their own. One misses a step, and one gets a bad gradient."""
+    """Three tensors with numbers of their own. One misses a step, and two get a bad gradient."""
     trace, drivers = rule.trace(shape, dtype), Backend(backend)
     where = f"on {shape} in {dtype}:\n{Listing(trace)}"
     variant = Variant(rule, frozenset(rule.numbers), Precision(), 0)
@@ -174,13 +194,13 @@ def follows_the_reference(rule, shape, dtype, backend="torch", place=lambda x: x
         for at in (0, 2) if step == 2 else (0, 1, 2):
             grad = cases.noise(shape, at, step).to(dtype)
             if rule.guard and (at, step) in ((2, 1), (0, 2)):
-                grad.view(-1)[-1] = math.nan
+                grad.view(-1)[-1] = math.nan if step == 2 else math.inf
             states[at]["step"] = step
             numbers = {name: 0.9 / (1 + (at + n) % 2 + n) for n, name in enumerate(rule.numbers)}
             assignment = (variant, Coefficients({}, numbers), 0)
             tasks.append((slots[at], place(grad), states[at], assignment))
             before = (_whole(params[at]), grad, _state_of(trace, slots[at], states[at]))
-            scales[at] = 0 if grad.isnan().any() else 1 / (1 + at)
+            scales[at] = 1 / (1 + at) if grad.isfinite().all() else 0
             wanted.append(interpret(trace, *before, {**numbers, GRAD_SCALE: scales[at]}))
         sums.rows = len(params)
         drivers.run(Work(*zip(*tasks, strict=True)), sums, scales.clone if rule.scaled else None)

@@ -174,6 +174,47 @@ def test_rules_that_invite_a_wrong_short_cut(formulas, dtype, guard, backend, mo
         follows_the_reference(rule, (5, 8), dtype)
 
 
+def _factored(t, c):
+    rows = t.state("rows", t.working_dtype, cut(t.shape, 1))
+    rows = t.store(rows, rows.lerp(t.grad.square().mean(1) + 1e-30, c.y))
+    u = t.grad * (rows / rows.mean()).rsqrt()
+    t.store(t.param, t.param - c.x * (u / u.rms()))
+    t.add_to("a", u.norm())
+
+
+def _normalised_momentum(t, c):
+    m = t.state("m", t.working_dtype)
+    m = t.store(m, c.y * m + t.grad * (1 / t.grad.norm()))
+    t.store(t.param, t.param - c.x * (t.grad + m * m.norm().rsqrt()))
+
+
+def _least_so_far(t, c):
+    least = t.state("least", t.working_dtype, start=math.inf)
+    t.store(t.param, t.param - t.grad * t.store(least, least.at_most(abs(t.grad))))
+
+
+def _running_buffer(t, c):
+    def mixed(x, mix, mean):
+        mean.lerp_(x.to(mean.dtype), mix.to(mean.dtype))
+        return mean / x.abs().amax((1, 2), keepdim=True)
+
+    mean = t.buffer("mean", t.working_dtype, t.shape, 0.5)
+    t.store(t.param, t.param - call(mixed, t.grad / t.grad.rms(), c.y, mean))
+
+
+@each_backend
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.parametrize("shape", [(5, 8), (9, 1)], ids=str)
+@pytest.mark.parametrize(
+    "formulas", [_factored, _normalised_momentum, _least_so_far, _running_buffer]
+)
+def test_the_guard_is_safe_for_rules_that_are_not_finite_on_a_zero_gradient(
+    formulas, shape, scaled, backend
+):
+    rule = Rule(formulas, {}, ("x", "y"), ("a",), guard=True, scaled=scaled)
+    follows_the_reference(rule, shape, torch.float32, backend)
+
+
 def test_the_rate_is_left_to_the_addition_only_where_a_bad_gradient_still_moves_nothing():
     def found(formulas, guard, on_host=("x", "y")):
         trace = Rule(formulas, {}, ("x", "y"), (), guard).trace((5, 8), torch.float32)

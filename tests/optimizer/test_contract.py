@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -16,11 +17,13 @@ from marks import (
     each_variant_at_most_length,
 )
 
+parameters = partial(cases.parameters, cases.CONTRACT)
+
 
 @each_dtype
 @each_variant_at_most_length
 def test_learns(make, dtype):
-    params = cases.parameters(dtype=dtype)
+    params = parameters(dtype=dtype)
     before = cases.distance(params)
     optimizer = make(params)
     if optimizer.defaults.get("prodigy_steps") or optimizer.defaults.get("use_orthograd"):
@@ -37,7 +40,7 @@ def test_learns(make, dtype):
 )
 @each_variant
 def test_resume_is_exact(make, dtype, mode):
-    params = cases.parameters(dtype=dtype)
+    params = parameters(dtype=dtype)
     optimizer = make(cases.in_two_groups(params))
     run(optimizer, params, range(2))
     getattr(optimizer, mode)()
@@ -54,7 +57,7 @@ def test_resume_is_exact(make, dtype, mode):
 @pytest.mark.parametrize("fused", [False, True])
 @each_optimizer
 def test_a_copy_steps_like_the_original(make, fused, duplicate):
-    params = cases.parameters()
+    params = parameters()
     optimizer = make(params, fused_back_pass=fused)
     run(optimizer, params, range(2))
     twin = duplicate(optimizer)
@@ -68,7 +71,7 @@ def test_a_copy_steps_like_the_original(make, fused, duplicate):
 
 @each_optimizer
 def test_loading_takes_a_copy(make):
-    params = cases.parameters()
+    params = parameters()
     optimizer = make(params)
     run(optimizer, params, range(2))
     copies = copy.deepcopy(params)
@@ -98,7 +101,7 @@ def test_saved_state_is_plain_named_and_separable(make):
 def test_state_that_a_host_replaces_is_used(make):
     results = []
     for replaced in (False, True):
-        params = cases.parameters()
+        params = parameters()
         optimizer = make(params)
         run(optimizer, params, range(2))
         for at, state in enumerate(optimizer.state.values()):
@@ -142,7 +145,7 @@ def test_groups_have_their_own_rates(make):
 
 @each_variant
 def test_a_group_can_be_added_mid_run(make):
-    params = cases.parameters()
+    params = parameters()
     optimizer = make([{"params": params[:2]}, {"params": params[2:5]}])
     run(optimizer, params[:5], range(3))
     before = copy.deepcopy(params[5:])
@@ -154,7 +157,7 @@ def test_a_group_can_be_added_mid_run(make):
 
 @each_optimizer
 def test_a_scheduler_sets_the_rate(make):
-    scheduled, by_hand = cases.parameters(), cases.parameters()
+    scheduled, by_hand = parameters(), parameters()
     optimizer, other = make(scheduled), make(by_hand)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 4)
     for step in range(4):
@@ -163,16 +166,16 @@ def test_a_scheduler_sets_the_rate(make):
         run(other, by_hand, [step])
         scheduler.step()
     assert_same(scheduled, by_hand)
-    constant = cases.parameters()
+    constant = parameters()
     run(make(constant), constant, range(4))
     assert not torch.equal(scheduled[4], constant[4])
 
 
 @each_optimizer
 def test_a_grad_scaler_unscales_and_skips_overflows(make):
-    scaled, plain = cases.parameters(), cases.parameters()
+    scaled, plain = parameters(), parameters()
     optimizer, scaler = make(scaled), torch.amp.GradScaler("cpu", init_scale=1024)
-    for step in (0, None, 1):
+    for step in (None, 0, None, 1):
         grads = [cases.gradient(p, i, step or 0) for i, p in enumerate(scaled)]
         loss = sum((p * grad).sum() for p, grad in zip(scaled, grads, strict=True))
         scaler.scale(loss * (float("inf") if step is None else 1)).backward()

@@ -14,7 +14,7 @@ import shape_sets
 import stepfuse
 import traffic
 from cases import PLAIN, assert_same, run, saved_and_loaded, snapshot
-from marks import SLOW_KERNELS, TELLING, telling, thorough_unless
+from marks import TELLING, telling, thorough_unless
 from stepfuse._language import blocking
 from stepfuse._state import codes
 from stepfuse._state.forms import Form
@@ -76,10 +76,6 @@ LAYOUTS = [(300,), (40, 48), (35, 20), (50, 3), (6, 32, 3, 3), (34, 5, 3, 3), (5
 DRIVERS = [
     *((name, "torch", ()) for name in PLAIN),
     *((name, "native", () if name in ("prodigy", "adamw") else TELLING) for name in PLAIN),
-    *(
-        (x, "triton", pytest.mark.kernels if x in ("prodigy", "adamw") else SLOW_KERNELS)
-        for x in PLAIN
-    ),
 ]
 each_driver = pytest.mark.parametrize(
     ("name", "backend"), [pytest.param(name, backend, marks=x) for name, backend, x in DRIVERS]
@@ -91,9 +87,7 @@ def test_eight_bits_follow_float32_and_skip_a_bad_gradient(name, backend):
     kernel_checks.packed_state_follows_float32(name, "cpu", backend, LAYOUTS)
 
 
-@pytest.mark.parametrize(
-    ("name", "backend"), [pytest.param(*x[:2], marks=x[2]) for x in DRIVERS if x[1] != "triton"]
-)
+@each_driver
 def test_resuming_and_fusing_change_no_bit(name, backend):
     def begun(params, **options):
         return PLAIN[name](cases.in_two_groups(params), backend=backend, **options)

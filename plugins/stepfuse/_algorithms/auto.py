@@ -146,7 +146,7 @@ class AutoAlgorithm(Algorithm):
 
     def _next_d(self, agreement: Scalar, b: Scalar) -> dict[str, Scalar]:
         """With the running values behind it."""
-        first, settings = self.run.groups[0], self._estimate()
+        first, settings = self.in_numbers(self.run.groups[0]), self._estimate()
         d = scalar(first["d"])
         a = settings.weight(d) * agreement
         if not _search_values(first):
@@ -171,7 +171,7 @@ class AutoAlgorithm(Algorithm):
             )
 
     def _estimate(self) -> estimate.Estimate:
-        first = self.run.groups[0]
+        first = self.in_numbers(self.run.groups[0])
         return estimate.Estimate(first["d0"], first["d_max"], first["betas"][1] ** 0.5, _D_COEF)
 
 
@@ -211,7 +211,7 @@ def _whitened(t: Trace, c: Any) -> Value:
     whiten = partial(
         whitening.whiten, is_columns=is_columns, damping=behaviour.damping, refresh=c.refresh
     )
-    return call(whiten, x, t.if_healthy(c.mix), covariance, root)
+    return call(whiten, x, c.mix, covariance, root)
 
 
 @runs(AutoAlgorithm)

@@ -57,6 +57,10 @@ class Op(Enum):
     # No rule has these. The eager driver's rewrites bring them in.
     ADD_PRODUCT = auto()
     SUB_PRODUCT = auto()
+    #: The second operand where the third, a `TRUTH`, holds, and elsewhere the first.
+    SELECT = auto()
+    #: `GREATER` of two scalars, as torch's booleans.
+    TRUTH = auto()
     #: A copy of the first operand, in the shape of the second.
     COPY = auto()
 

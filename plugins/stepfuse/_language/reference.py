@@ -82,6 +82,8 @@ def interpret(
     def holds(when: Value | None) -> bool:
         return when is None or bool(known[when] > 0)
 
+    if not holds(trace.healthy):  # calls change buffers in place
+        before = {key: _start(trace, key, param, state).clone() for key in trace.states}
     after, new_param = dict(before), param.detach().double()
     for old, new, when in trace.stores:
         if holds(when) and old.op is Op.PARAM:

@@ -97,8 +97,8 @@ class Bound(NamedTuple):
 class Trace:
     """One parameter, its gradient and its state, as symbolic values.
 
-    With ``guard``, a gradient that is not finite reads as zero, and nothing is stored or
-    added to a sum for that tensor. So a rule must stay finite on a zero gradient.
+    With ``guard``, nothing is stored or added to a sum for a tensor whose gradient is not finite,
+    whatever the rule's formulas then come to.
     If it is ``scaled``, the guard has made its pass already, and `GRAD_SCALE` has the verdict.
     """
 
@@ -113,7 +113,7 @@ class Trace:
         self.shares: list[Share] = []
         #: For each result of `divisor` and `dividend`, what an encoding makes it from.
         self.bounds: dict[Value, Bound] = {}
-        #: The tensor's whole share of each sum, with the conditions multiplied in.
+        #: The tensor's whole share of each sum, which is 0 where its conditions fail.
         self.sums: dict[str, Value] = {}
         self.param = Value(Op.PARAM, (), self.shape)
         self.grad = Value(Op.GRAD, (), self.shape)
@@ -230,17 +230,13 @@ class Trace:
         """Contribute a scalar to a sum over the group's tensors, known when the step closes."""
         condition = self._condition(when)
         self.shares.append(Share(name, share, condition))
-        self._add(name, share if condition is None else share * condition)
+        self._add(name, _zero_unless(share, condition))
 
     def count(self, name: str, when: Value | None = None) -> None:
         """Add 1 to a sum."""
         condition, one = self._condition(when), self.number(ONE)
         self.shares.append(Share(name, one, condition))
         self._add(name, one if condition is None else condition)
-
-    def if_healthy(self, value: Value) -> Value:
-        """``value``, or 0 for a tensor that the guard skips."""
-        return value if self.healthy is None else value * self.healthy
 
     @property
     def only_reads(self) -> bool:
@@ -271,4 +267,12 @@ class Trace:
             return self.healthy
         if not isinstance(when, Value):
             raise RuleError(f"when={when!r} is not a value of the rule. For a flag, use `if`.")
-        return self._conditions.setdefault(when, self.if_healthy(when))
+        return self._conditions.setdefault(when, _zero_unless(when, self.healthy))
+
+
+def _zero_unless(value: Value, condition: Value | None) -> Value:
+    """Unlike a product with the condition, this also removes a NaN."""
+    if condition is None:
+        return value
+    # Drivers take the zeroing of the gradient itself for the guard's, which they may leave out.
+    return pointwise(Op.ZERO_UNLESS, value * 1.0 if value.op is Op.GRAD else value, condition)

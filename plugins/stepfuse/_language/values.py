@@ -160,8 +160,8 @@ def call(function: Callable[..., torch.Tensor], *args: Value) -> Value:
     """Matrix algebra, which has no element-wise form.
 
     ``function`` gets torch tensors with a leading batch axis, and returns a new one shaped
-    like the first. For a tensor that the guard skips, it may get zeros for all but its buffers,
-    and must then leave those as they are.
+    like the first. If it changes buffers, it must do so at a rate that is among its scalars: for a
+    tensor that the guard skips those are 0, and its other arguments are finite.
     """
     return Value(Op.CALL, args, args[0].shape, function)
 

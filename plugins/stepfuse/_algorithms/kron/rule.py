@@ -65,7 +65,7 @@ class _Factors:
 
 def _fitted(t: Trace, c: Any, q: _Factors, m: Value) -> tuple[Value, list[Value]]:
     """Fit the factors. Returns ``m`` through the new triangular ones, and the new diagonal ones."""
-    rate = t.if_healthy(c.precond_lr) * (t.grad.norm() > 0).at_least(c.opening)
+    rate = c.precond_lr * (t.grad.norm() > 0).at_least(c.opening)
     a, b = m if c.fit_momentum else t.grad, t.supplied("probe")
     for diagonal in q.diagonals:
         a, b = a * diagonal, b / diagonal

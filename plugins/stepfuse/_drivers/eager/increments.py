@@ -9,6 +9,7 @@ from stepfuse._language.operations import Op
 from stepfuse._language.trace import Trace
 from stepfuse._language.values import Value, in_order, operands, pointwise
 
+from .finiteness import Finiteness
 from .gating import zeroed
 from .rewriting import Pair
 
@@ -30,7 +31,7 @@ def find_descent(trace: Trace, host_numbers: Collection[str]) -> Descent | None:
             continue
         for rate, direction in (operands(term), operands(term)[::-1]):
             if rate.op is Op.NUMBER and rate.detail in host_numbers:
-                gated = zeroed(direction, when)
+                gated = zeroed(direction, when, Finiteness(trace))
                 return None if gated is None else Descent(gated, rate.detail)
     return None
 

@@ -54,13 +54,16 @@ def _sqrt(x: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _zero_unless(x: Tensor, keep: Tensor, out: Tensor | None = None) -> Tensor:
-    out = torch.empty_like(x) if out is None else out
-    if not x.is_cpu:
-        return torch.where(keep.bool(), x, keep, out=out)
+    if out is None:  # it is small, or the sharded driver's
+        return torch.where(keep.bool(), x, 0.0)
     # A CPU selects slowly. Multiplying the bit patterns zeroes NaNs too.
     bits = torch.int64 if x.dtype == torch.float64 else torch.int32
     torch.mul(x.view(bits), keep.to(bits), out=out.view(bits))
     return out
+
+
+def _select(old: Tensor, new: Tensor, when: Tensor, out: Tensor | None = None) -> Tensor:
+    return torch.where(when, new, old, out=out)
 
 
 def _sample(x: Tensor, shape: Shape, size: int, stride: int) -> Tensor:
@@ -88,6 +91,8 @@ POINTWISE: dict[Op, Callable[..., Tensor]] = {
     Op.ROUND: _round,
     Op.COPY: _copy,
     Op.ZERO_UNLESS: _zero_unless,
+    Op.SELECT: _select,
+    Op.TRUTH: torch.gt,
     Op.FLOOR: torch.floor,
     Op.BINADE: blocking.binade,
     Op.BLOCK_SCALE: blocking.block_scale,

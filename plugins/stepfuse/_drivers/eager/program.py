@@ -87,7 +87,8 @@ class Program:
         trace = self.trace
         may_add = not alone and trace.dtype == trace.working_dtype
         descent = find_descent(trace, variant.host_numbers) if may_add else None
-        pairs, sums = unconditional(trace, None if descent is None else descent.direction)
+        change = None if descent is None else descent.direction
+        pairs, sums = unconditional(trace, change, on_cpu=self._device.type == "cpu")
         if descent is not None:
             self.increments, self.rate = True, descent.rate
         elif may_add and (changes := as_increments(pairs, [*sums.values()])):
@@ -121,7 +122,7 @@ class Program:
             dying = [arg for arg in dict.fromkeys(operands(value)) if last_use[arg] == at]
             freed = [self._memory[arg] for arg in dying if arg in self._memory]
             out = None
-            if value.op in POINTWISE:
+            if value.op in POINTWISE and value.op is not Op.TRUTH:  # which needs memory for bools
                 owner, home = heirs.get(value), homes.get(value)
                 if owner is not None and self._register[owner] in freed:
                     out = self._register[owner]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepfuse._drivers.eager.primitives import in_place
-from stepfuse._drivers.passes import Passes, inputs
+from stepfuse._drivers.passes import Passes, inputs, is_guarded_gradient
 from stepfuse._language import stacked
 from stepfuse._language.operations import AVERAGED, REDUCTIONS, SQUARED, Op
 from stepfuse._language.values import Shape, Value, source_of
@@ -81,7 +81,7 @@ class Evaluation:
             x = x / (source.size // value.size) if value.op in AVERAGED else x
             return x.sqrt() if value.op in SQUARED else x
         first = known[inputs(value)[0]]
-        if value.op is Op.ZERO_UNLESS:
+        if is_guarded_gradient(value):
             return first
         if value.op is Op.SAMPLE:
             sample = sample_by_row(first, self._passes.trace.shape, value.detail, self._shard)
