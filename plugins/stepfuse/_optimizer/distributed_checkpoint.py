@@ -64,10 +64,15 @@ def _make_room(saved: dict[str, Any]) -> None:
     saved["param_groups"][0].update({CLIPPED_STEPS: None, GRAD_SHARES: [0.0] * count})
 
 
+def _is_from_a_folder(saved: SavedGroup) -> bool:
+    """torch.distributed.checkpoint lists parameters by name, and a ``state_dict`` by number."""
+    return any(isinstance(key, str) for key in saved.values["params"])
+
+
 def restore_omitted(algorithm: Algorithm, saved: SavedGroup) -> None:
     """Some folders of format 2 leave out the options that are as format 1 had them."""
     values = saved.values
-    if values.get("format_version") != 2:
+    if values.get("format_version") != 2 or not _is_from_a_folder(saved):
         return
     values.update(dict(algorithm.format_1_options) | values)
     averages = any(isinstance(x, Average) and x.applies_to(values) for x in algorithm.parts)
@@ -78,7 +83,7 @@ def restore_omitted(algorithm: Algorithm, saved: SavedGroup) -> None:
 
 def drop_leftovers(algorithm: Algorithm, saved: SavedGroup) -> None:
     """Remove what stands for no state, and the fresh state that ``full_state_dict`` mixes in."""
-    if not any(isinstance(key, str) for key in saved.values["params"]):  # it lists them by name
+    if not _is_from_a_folder(saved):
         return
     if saved.values.get(CLIPPED_STEPS) is None:
         drop(saved.values, CLIPPED_STEPS, GRAD_SHARES)

@@ -137,7 +137,7 @@ class Overwrites:
             if verdict.moved:  # whoever loads this comes to the same verdict, or to a better one
                 written |= verdict.moved.keys()
             else:  # with the tensors that other ranks update, whose state a host may add
-                left = Samples.of(x for x in dict.fromkeys(self._run.params()) if not x.is_meta)
+                left = Samples.of(dict.fromkeys(self._run.params()))
                 written, edits = set(), edits | verdict.edits
         if not (left.params or written):
             return {}

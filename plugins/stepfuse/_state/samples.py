@@ -44,7 +44,7 @@ class Samples:
         with torch.no_grad():
             for param in params:
                 # Ranks must agree on a tensor whose state they all have, and only one could see it.
-                if (x := local(param)).numel() and not is_one_sharded_row(param):
+                if (x := local(param)).numel() and not (x.is_meta or is_one_sharded_row(param)):
                     owners, views = on_device[x.device]
                     owners.append(param)
                     views += _spread(x)
