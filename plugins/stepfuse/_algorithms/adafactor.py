@@ -139,8 +139,7 @@ class AdafactorAlgorithm(Algorithm):
             # One factor at a time: their product can underflow.
             u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
         else:
-            # Step 1 replaces the start, unless the guard skips it: then 0 would give 0 / 0.
-            v = t.state("exp_avg_sq", t.working_dtype, start=1e-30, holds=Holds.SQUARES)
+            v = t.state("exp_avg_sq", t.working_dtype, holds=Holds.SQUARES)
             new = t.store(v, v.lerp(square + c.eps, c.mix))
             u = g * t.divisor(v, new, g * (1 / USUAL_GRADIENT_RATIO)).rsqrt()
 
