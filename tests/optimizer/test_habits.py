@@ -90,6 +90,17 @@ def test_a_state_dict_that_is_held_survives_a_move_to_shared_memory():
     del fillers
 
 
+@pytest.mark.parametrize("backend", ["torch", "native"])
+def test_state_that_is_moved_to_shared_memory_stays_there(backend):
+    (optimizer, params), (twin, twins) = (begun(PLAIN["adamw"], backend=backend) for _ in range(2))
+    for x in state_tensors(optimizer):
+        x.share_memory_()
+    run(optimizer, params, [3, 4])
+    run(twin, twins, [3, 4])
+    assert all(x.is_shared() for x in state_tensors(optimizer))
+    assert_same(snapshot(optimizer), snapshot(twin))
+
+
 @pytest.mark.parametrize(
     ("options", "has_betas"), [({}, False), ({"beta1": 0.9}, False), ({"betas": (0.9,)}, True)]
 )

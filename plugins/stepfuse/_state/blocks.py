@@ -103,6 +103,15 @@ class Block:
         pairs = zip(entries, self._memory.values(), strict=True)
         return all(entry.untyped_storage() is memory() for entry, memory in pairs)
 
+    def follow_moved_memory(self) -> bool:
+        """Take the new addresses of stacks that ``share_memory_()`` has moved, if there are any."""
+        before = self.version
+        for key, memory in self._memory.items():
+            rows, storage = self.addresses[key], memory()
+            if storage is not None and (shift := storage.data_ptr() - rows[0]):
+                self.addresses[key], self.version = [row + shift for row in rows], object()
+        return self.version is not before
+
     def make(self, key: StateKey, spec: StateSpec, states: Sequence[dict[str, Any]]) -> None:
         stack = empty_stack((len(self), *spec.saved_shape), spec.dtype, self.device)
         entries = [_read(state, key) for state in states]
@@ -188,6 +197,8 @@ class Members:
         try:
             entries = [*_entries(self.states, [*block.addresses])]
             in_place = [*map(Tensor.data_ptr, entries)] == self._expected[1]
+            if not in_place and block.device.type == "cpu" and block.follow_moved_memory():
+                return self.has_state_in_place()  # a new stack would no longer be shared
             return in_place and block.owns(entries[: len(block.addresses)])
         except (LookupError, TypeError):
             return False
