@@ -52,6 +52,8 @@ class Kohya(Host):
         super().connect(controls)
         self._fusing = Fusing(controls, self.trainer)
         self.averages_gradients = self._fusing.averages_by_hand
+        # Without the settings, nothing hands the script's clipping to a fused step.
+        self.watches_gradients = self.trainer.args is None
         self._averaging = Averaging(controls, self.trainer)
         self._inversion = Inversion(controls, self.trainer)
         self._resuming = Resuming(controls, self.trainer)

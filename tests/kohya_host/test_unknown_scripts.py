@@ -181,3 +181,12 @@ def test_under_a_renamed_limit_the_script_clips_and_the_step_is_not_fused(caplog
 def test_the_scripts_own_fused_pass_is_refused_under_any_name():
     with pytest.raises(ValueError, match="replaces the optimizer's step"):
         train(settings("AdamW", network_module=None, fused_backward_pass=True), "a_fork.py")
+
+
+def test_with_no_settings_in_sight_a_clip_after_a_fused_backward_is_refused():
+    network = Network()
+    optimizer = kohya_hooks.AdamW(network.parameters(), fused_back_pass=True)
+    network(torch.ones(2, 40)).sum().backward()
+    torch.nn.utils.clip_grad_norm_(network.parameters(), 0.01)
+    with pytest.raises(RuntimeError, match="max_grad_norm"):
+        optimizer.step()
