@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import multiprocessing
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import shape_sets
 import stepfuse
 import traffic
 from kernel_checks import matmul_precision
-from peak_memory import peak_gb
+from peak_memory import BITSANDBYTES, in_a_new_process, peak_gb
 from timing import CYCLE, medians, repeated
 
 Shapes = list[tuple[int, ...]]
@@ -150,14 +149,17 @@ class Goals:
         yield _speed_up("Kron, SD 1.5 LoRA: speed-up", ours, theirs, 10, detail)
 
     def _memory(self) -> Iterator[Goal]:
-        name, shapes = "Prodigy + Schedule-Free", self._shapes(_UNET)
-        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-            plain, fused = (
-                pool.apply(peak_gb, (name, shapes, torch.bfloat16, fuse, "cuda"))
-                for fuse in (False, True)
-            )
+        shapes = self._shapes(_UNET)
+
+        def peak(name: str, fused: bool) -> float:
+            return in_a_new_process(peak_gb, name, shapes, torch.bfloat16, fused, "cuda")
+
+        plain, fused = (peak("AdamW, `state_bits=8`", fuse) for fuse in (False, True))
         gradients = 2 * sum(map(math.prod, shapes)) / 1e9
         saved = (plain - fused) / gradients
-        detail = f"{plain:.2f} GB unfused, {fused:.2f} GB fused, gradients {gradients:.2f} GB"
-        title = "Fused SDXL U-Net: gradients' memory saved"
+        detail = (
+            f"{plain:.2f} GB unfused, {fused:.2f} GB fused, gradients {gradients:.2f} GB; "
+            f"bitsandbytes' {peak(BITSANDBYTES, False):.2f} GB"
+        )
+        title = "8-bit AdamW, SDXL U-Net: gradients' memory saved"
         yield Goal(title, f"{saved:.0%}", "90%", saved / 0.9, detail)

@@ -15,6 +15,7 @@ import tempfile
 import traceback
 import zipfile
 from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -122,10 +123,11 @@ def _setup(rehearsing: bool) -> dict[str, str]:
 def _measure(results: Results, folder: Path, small: bool) -> None:
     import iteration
     from gpu_goals import Goals
+    from peak_memory import in_a_new_process
 
     sizes = iteration.TINY if small else iteration.SDXL
     measures: dict[tuple[str, str], Callable[[], Iterable[Any]]] = {
-        ("iteration", "a whole iteration"): lambda: iteration.measure(iteration.OPTIMIZERS, sizes),
+        ("iteration", "a whole iteration"): partial(in_a_new_process, iteration.measure, sizes),
         **{("goals", name): measure for name, measure in Goals(small).measures().items()},
     }
     for (section, name), measure in measures.items():

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import statistics
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -148,12 +148,15 @@ def _trainer(
     return iterate
 
 
-def measure(optimizers: Mapping[str, Callable[..., Any]], sizes: Sizes) -> list[Result]:
-    """They share the frozen weights, and are timed in turns. Each peak is as if it ran alone."""
+def measure(sizes: Sizes) -> list[Result]:
+    """The `OPTIMIZERS` share the frozen weights, and are timed in turns.
+
+    Each peak is as if that one ran alone. Call this in a process of its own.
+    """
     frozen = [*_frozen_weights(sizes)]
     _trainer(partial(torch.optim.SGD, lr=0), frozen, sizes)()  # cuBLAS takes its workspace
     shared, trainers, peaks = torch.cuda.memory_allocated(), [], []
-    for make in optimizers.values():
+    for make in OPTIMIZERS.values():
         others = torch.cuda.memory_allocated() - shared
         torch.cuda.reset_peak_memory_stats()
         trainers.append(_trainer(make, frozen, sizes))
@@ -164,5 +167,5 @@ def measure(optimizers: Mapping[str, Callable[..., Any]], sizes: Sizes) -> list[
     rounds = [in_turns(trainers, "cuda") for _ in range(sizes.iterations)]
     return [
         Result(name, statistics.mean(times), statistics.stdev(times) / len(times) ** 0.5, peak)
-        for name, times, peak in zip(optimizers, zip(*rounds, strict=True), peaks, strict=True)
+        for name, times, peak in zip(OPTIMIZERS, zip(*rounds, strict=True), peaks, strict=True)
     ]

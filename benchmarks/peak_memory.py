@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ SETS = {
     "sdxl_lora_r32": ("SDXL LoRA, rank 32, float32", torch.float32),
     "sdxl_unet_full": ("SDXL U-Net, bfloat16", torch.bfloat16),
 }
-_THEIRS = "bitsandbytes' AdamW8bit"  # which cannot be fused
+BITSANDBYTES = "bitsandbytes' AdamW8bit"  # which cannot be fused
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "Prodigy + Schedule-Free": stepfuse.ProdigyPlusScheduleFree,
     "The same, `state_bits=8, weight_bits=16`": partial(
@@ -31,7 +32,7 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
     ),
     "Adafactor": stepfuse.Adafactor,
     "AdamW, `state_bits=8`": partial(stepfuse.AdamW, state_bits=8),
-    _THEIRS: partial(published.bitsandbytes, "AdamW8bit"),
+    BITSANDBYTES: partial(published.bitsandbytes, "AdamW8bit"),
 }
 
 
@@ -41,6 +42,12 @@ def _peak_bytes(device: str) -> int:
     import resource  # Windows has none, and needs only the GPU's figure
 
     return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def in_a_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    """So that no measure sees the memory that another has used."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *args).result()
 
 
 def peak_gb(
@@ -69,17 +76,14 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=SETS, default=[*SETS])
     args = parser.parse_args()
     print("| Model | Optimizer | Unfused, GB | Fused, GB |\n|---|---|---|---|")
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in args.sets:
-            (label, dtype), shapes = SETS[name], shape_sets.shapes(name)
-            for optimizer in OPTIMIZERS:
-                plain, fused = (
-                    ""
-                    if fuse and optimizer == _THEIRS
-                    else f"{pool.apply(peak_gb, (optimizer, shapes, dtype, fuse, args.device)):.2f}"
-                    for fuse in (False, True)
-                )
-                print(f"| {label} | {optimizer} | {plain} | {fused} |", flush=True)
+    for name in args.sets:
+        (label, dtype), shapes = SETS[name], shape_sets.shapes(name)
+        for optimizer in OPTIMIZERS:
+            peak = partial(in_a_new_process, peak_gb, optimizer, shapes, dtype)
+            fused = "" if optimizer == BITSANDBYTES else f"{peak(True, args.device):.2f}"
+            print(
+                f"| {label} | {optimizer} | {peak(False, args.device):.2f} | {fused} |", flush=True
+            )
 
 
 if __name__ == "__main__":
