@@ -17,6 +17,8 @@ from ._algorithms.nag import NAG
 from ._algorithms.prodigy import Prodigy
 from ._algorithms.prodigy_schedulefree import ProdigyPlusScheduleFree
 from ._optimizer.declaration import introduce as _introduce
+from ._optimizer.host import Optimizer as _Optimizer
+from ._unattended import Unattended as _Unattended
 
 __all__ = [
     "NAG",
@@ -29,9 +31,10 @@ __all__ = [
     "Prodigy",
     "ProdigyPlusScheduleFree",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _introduce([globals()[name] for name in __all__])
+_Optimizer._host_class = _Unattended  # noqa: SLF001  (set here, as the core knows no trainer)
 
 
 def __getattr__(name: str) -> _ModuleType:

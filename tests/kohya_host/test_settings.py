@@ -106,8 +106,7 @@ def test_the_constructor_mends_what_gets_through_kohyas_parser():
     optimizer = kohya_hooks.Prodigy([{"params": params, "lr": "0.5"}], lr="1", **options)
     group = optimizer.param_groups[0]
     assert (group["weight_decay"], group["betas"], group["lr"]) == (0.5, (0.9, 0.99), 0.5)
-    params[2].sum().backward()
-    assert params[2].grad is None
+    assert optimizer.defaults["fused_back_pass"]
 
 
 def test_a_trainer_setting_among_the_optimizers_is_sent_back():

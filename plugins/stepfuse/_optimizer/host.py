@@ -9,11 +9,12 @@ from .declaration import Declaration
 from .hosting import Controls, Host
 from .optimizer import Optimizer
 from .options import Option, Scope
-from .readings import ADAM_SIZED
+from .readings import ADAM_SIZED, PERIOD
 from .spelling import nearest
 
 __all__ = [
     "ADAM_SIZED",
+    "PERIOD",
     "STEPPED",
     "Caller",
     "Controls",

@@ -30,7 +30,6 @@ from .options import Scope
 from .overwrites import SAMPLES
 from .run import Group, Run
 from .step import Stepper
-from .unattended import Unattended
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -42,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
     supports_flat_params: ClassVar[bool] = False
     supports_memory_efficient_fp16: ClassVar[bool] = False
     #: A host's own classes set this. A host that uses ours passes itself as ``host=``.
-    _host_class: ClassVar[type[Host]] = Unattended
+    _host_class: ClassVar[type[Host]] = Host
 
     @outside_inference_mode
     def __init__(self, params: ParamsT, given: dict[str, Any]) -> None:

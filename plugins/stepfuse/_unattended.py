@@ -1,7 +1,7 @@
 """Gives a run in Hugging Face's Trainer or Lightning our callback if it lacks that, and tells one
 in Kohya that it needs our classes for that.
 
-Without those no code of ours runs but the optimizer's, so this is its default host.
+Without those no code of ours runs but the optimizer's, so this is the public classes' host.
 """
 
 from __future__ import annotations
@@ -11,12 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from stepfuse._errors import OptionError
-from stepfuse._torch import callers, calling_object
-
-from .hosting import Host
-from .readings import PERIOD
-from .run import Group
+from stepfuse._optimizer.host import PERIOD, Host, OptionError, callers, calling_object
 
 _LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
@@ -65,7 +60,7 @@ class Unattended(Host):
         self._look(has_begun=False)
         self._look_for_kohya()
 
-    def loaded(self, replaced: Group) -> None:
+    def loaded(self, replaced: dict[str, Any]) -> None:
         # The Trainer reloads the state at the start of each run.
         self._steps = 0
         self._look(has_begun=False)
