@@ -112,10 +112,20 @@ def largest_steps(make, problem, **options):
 @pytest.mark.parametrize("seeds", [range(4), thorough_unless(False, range(4, 40))], ids=str)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_are_bounded_for_any_gradients(name, seeds):
-    problems = [Problem.drawn(f"{name} {seed}") for seed in seeds]
+    problems, compared = [Problem.drawn(f"{name} {seed}") for seed in seeds], 0
     for problem in [Problem(), Problem(shape=(1024,), density=0.05), *problems]:
         packed, plain = largest_steps(OPTIMIZERS[name], problem)
-        assert packed <= MOST * plain, problem
+        # Gradients that ignore the weights can drive d up without end, and such a run is chaotic.
+        if plain < 1e4:
+            assert packed <= MOST * plain, problem
+            compared += 1
+    assert compared > len(problems) / 2
+
+
+def test_steps_are_bounded_where_a_second_moment_underflows():
+    problem = Problem(129, (1024,), steps=5, peak=0.01, eps=1e-30)
+    packed, plain = largest_steps(OPTIMIZERS["classic-slow-momentum"], problem)
+    assert packed <= MOST * plain < 1
 
 
 @pytest.mark.parametrize(

@@ -87,8 +87,10 @@ class Root:
         That is harmless until one is divided by another, so a second moment is only raised, to the
         square of ``limit``, and a first moment is only shrunk.
         """
-        if not self.signed:  # shrinking the least scale instead would give a slow denormal number
-            return x.at_least((limit * (1 / _COARSE)).square().at_most(scale) * _COARSE**2)
+        if not self.signed:
+            # Shrinking the least scale instead would give a denormal number, which is slow.
+            least = (limit * (1 / _COARSE)).square().at_most(scale) * _COARSE**2
+            return x.at_least(pointwise(Op.ADD, blocking.LEAST_SCALE, least))  # it may underflow
         size = abs(x)
         return x.sign() * size.at_most(limit.at_least(size - scale * _COARSE))
 
