@@ -27,6 +27,12 @@ def launch(body, x, programs=1):
     runtime.launch("\n    ".join(lines) + "\n", programs, runtime.Threads(2), x)
 
 
+def apply_ptx(ptx, x):
+    """Replace each of 64 numbers, which is $1, by the $0 that these instructions compute."""
+    call = f"tl.inline_asm_elementwise({ptx!r}, '=f,f', [tl.load(x + at)], tl.float32, False, 1)"
+    launch([f"tl.store(x + at, {call})"], x)
+
+
 def test_our_kernels_without_their_barriers(monkeypatch):
     kernel = runtime.kernel
     monkeypatch.setattr(
@@ -87,6 +93,24 @@ def test_an_address_of_a_tensor_that_was_freed():
     del freed
     with pytest.raises(Fault, match="outside every live allocation"):
         launch(body, table)
+
+
+def test_a_barrier_that_only_some_threads_reach():
+    ptx = "{ .reg .pred few; setp.lt.f32 few, $1, 0f40000000; @few bar.sync 0; mov.f32 $0, $1; }"
+    with pytest.raises(Fault, match="only some threads"):
+        apply_ptx(ptx, torch.arange(64.0, device="cuda"))
+
+
+def test_an_unknown_instruction_is_refused_and_not_passed_over():
+    with pytest.raises(Fault, match="cannot run `sin.approx"):
+        apply_ptx("sin.approx.f32 $0, $1;", torch.ones(64, device="cuda"))
+
+
+@pytest.mark.parametrize(("modifier", "want"), [("", 2.0**-139), (".ftz", 0)])
+def test_flushing_loses_a_subnormal_number(modifier, want):
+    x = torch.full((64,), 2.0**-140, device="cuda")
+    apply_ptx(f"add{modifier}.f32 $0, $1, $1;", x)
+    assert x.tolist() == [want] * 64
 
 
 def test_memory_that_was_never_written_is_nan():
