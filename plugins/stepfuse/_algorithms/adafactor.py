@@ -136,8 +136,8 @@ class AdafactorAlgorithm(Algorithm):
             col = _factor(t, "exp_avg_sq_col", i)
             row = t.store(row, row.lerp(square.mean(j) + c.eps, c.mix))
             col = t.store(col, col.lerp(square.mean(i) + c.eps, c.mix))
-            # One factor at a time: their product can underflow.
-            u = g * (row / row.mean(i)).rsqrt() * col.rsqrt()
+            # One factor at a time: their product can underflow. So can an unused row's share.
+            u = g * (row / row.mean(i)).at_least(1e-37).rsqrt() * col.rsqrt()
         else:
             v = t.state("exp_avg_sq", t.working_dtype, holds=Holds.SQUARES)
             new = t.store(v, v.lerp(square + c.eps, c.mix))

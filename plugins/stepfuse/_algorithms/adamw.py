@@ -21,8 +21,7 @@ from stepfuse._state.blocks import Slot
 from stepfuse._state.forms import Form
 from stepfuse._state.loading import SavedGroup
 
-# The least root that float32 gives, so that with eps=0 a zero gradient is not 0 / 0.
-_LEAST_EPS = 1e-19
+from .parts.moments import LEAST_EPS
 
 
 def _wrote(saved: SavedGroup) -> bool:
@@ -75,7 +74,7 @@ class AdamWAlgorithm(Algorithm):
                 "debias": correction / (1 - beta1**phase),
                 "mix1": 1 - beta1,
                 "mix2": 1 - beta2,
-                "eps": max(group["eps"] * (1 if as_fairseq else correction), _LEAST_EPS),
+                "eps": max(group["eps"] * (1 if as_fairseq else correction), LEAST_EPS),
                 "keep": 1 - lr * group["weight_decay"],
             },
         )

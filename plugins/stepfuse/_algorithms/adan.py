@@ -28,7 +28,7 @@ from stepfuse._state import loading
 from stepfuse._state.loading import SavedGroup
 
 from .parts import step_size
-from .parts.moments import usual_ratio
+from .parts.moments import LEAST_EPS, usual_ratio
 
 logger = logging.getLogger("stepfuse")
 
@@ -105,7 +105,7 @@ class AdanAlgorithm(Algorithm):
                 "beta2": beta2,
                 "mix2_h": (1 - beta2) * h,
                 "mix3": 1 - beta3,
-                "eps": group["eps"],
+                "eps": max(group["eps"], LEAST_EPS),
                 "now": group["k"] + 1,
                 "idle": scalar(group["idle"]),
             },

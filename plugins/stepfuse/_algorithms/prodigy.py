@@ -34,7 +34,7 @@ from stepfuse._state.blocks import Slot
 from stepfuse._state.loading import SavedGroup
 
 from .parts import distance, step_size
-from .parts.moments import usual_ratio
+from .parts.moments import LEAST_EPS, usual_ratio
 
 _RUNNING = ("d", "d_peak", "d_numerator", "k")
 # The terms of a smaller sum underflow, above all in few bits, and dividing by it would inflate d.
@@ -98,7 +98,7 @@ class ProdigyAlgorithm(Algorithm):
             {
                 "d": d,
                 "h": h,
-                "d_eps": d * group["eps"],
+                "d_eps": (d * group["eps"]).at_least(LEAST_EPS),
                 "mix1": 1 - beta1,
                 "mix2": 1 - beta2,
                 "beta3": self._memory(),
@@ -113,7 +113,8 @@ class ProdigyAlgorithm(Algorithm):
         p = t.param
         s = t.sampled_state("s", t.state_dtype, c.stride)
         back = distance.back_to_start(t, p, c.stride, t.state_dtype, c.zero_start)
-        squares = t.state("exp_avg_sq", t.state_dtype, holds=Holds.SQUARES)
+        # A decay of 0.1 % a step is lost in rounding to the nearest bfloat16.
+        squares = t.state("exp_avg_sq", t.state_dtype, stochastic=True, holds=Holds.SQUARES)
         m = t.state("exp_avg", t.state_dtype) if c.momentum else None
         if not c.moves:  # torch.distributed.checkpoint makes state by a step at a rate of 0
             return
