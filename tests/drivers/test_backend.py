@@ -233,7 +233,5 @@ def test_a_copy_keeps_its_backend(monkeypatch):
 
 @pytest.mark.parametrize(("obstacle", "said"), [(None, "triton ("), ("no luck", "because no luck")])
 def test_doctor_reports_what_auto_would_do_on_a_gpu(obstacle, said, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(doctor, "device_fault", lambda *_: obstacle)
-    assert said in doctor._backend()
+    assert said in doctor._backend(torch.device("cuda", 0))

@@ -239,7 +239,9 @@ def test_a_correction_does_no_harm_to_weights_that_a_host_has_changed(name, dtyp
     edited, optimizer.param_groups[0]["lr"] = flat(params), 0
     run(optimizer, params, range(3))
     assert (flat(params) != edited).sum() <= 2  # an offset's code wavers once in 100,000 times
-    assert all(x["weight_correction"].any() for x in optimizer.state.values())
+    # An optimizer with an average notices overwritten weights, and drops their corrections.
+    kept = [bool(optimizer.state[param]["weight_correction"].any()) for param in params]
+    assert kept == [not optimizer.controls.averages] * 2 + [True]
 
 
 @pytest.mark.parametrize(("first", "then"), [(F32, BF16), (BF16, F32), (BF16, F16)], ids=str)
