@@ -360,6 +360,9 @@ def test_shipped_configs(path, images, tmp_path):
 def test_published_settings(images, tmp_path):
     for entry in published_entries():
         keys = ("optimizer_type", "learning_rate", "lr_scheduler", "max_grad_norm", "unet_lr")
+        # Many are excerpts without the rate, and these types refuse Kohya's default one.
+        if any(name in entry["optimizer_type"] for name in ("Prodigy", "DAdapt")):
+            entry.setdefault("learning_rate", 1)
         # The GUI that wrote these means "not set" by a rate of 0.
         flags = " ".join(
             f"--{k} {entry[k]}" for k in keys if entry.get(k) or k in entry and "norm" in k
