@@ -213,7 +213,8 @@ class Sweep(NamedTuple):
     """What a kernel that walks whole tensors keeps in hand, for a target to size its threads by."""
 
     stores: bool
-    vectorised: bool
+    #: Whether it loads some values an element at a time, each with an address of its own.
+    gathers: bool
 
 
 class Kernel(NamedTuple):

@@ -31,12 +31,12 @@ def lower(schedule: Schedule, setting: Setting) -> Iterator[Stage]:
         if swept or stores:
             entry = Entry(schedule, setting, _OWNER, sweeps=True)
             Sweeper(entry).sweep(swept, stores)
-            sweep = Sweep(last, schedule.tiling.vectorised)
+            sweep = Sweep(last, gathers=schedule.tiling.fold > 1 or not schedule.tiling.vectorised)
             yield Stage(Kernel("sweep", ARGUMENTS, entry.code.body(), sweep), entry.touched)
         if schedule.added_apart(level):
             entry = Entry(schedule, setting, _OWNER, sweeps=False)
             add_vectors(entry, level)
-            sweep = Sweep(stores=False, vectorised=False)
+            sweep = Sweep(stores=False, gathers=True)
             yield Stage(Kernel("add_vectors", ARGUMENTS, entry.code.body(), sweep), entry.touched)
         if totals or (last and (schedule.shared_stores or schedule.trace.sums)):
             entry = Entry(schedule, setting, _PROGRAM, sweeps=False)

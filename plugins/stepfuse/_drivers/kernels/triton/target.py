@@ -72,5 +72,5 @@ def _threads(kernel: Kernel) -> Threads:
         return Threads(1 if kernel.name == "bookkeeping" else 8)
     # A thread that stores holds all the state of its elements, so it takes half as many.
     warps = 4 if sweep.stores else 2
-    # Unless it is given a limit, ptxas makes some of these spill to get down to 64 registers.
-    return Threads(warps, None if sweep.stores or sweep.vectorised else 128)
+    # Unless it is given a limit, ptxas makes some of these spill to save a few registers.
+    return Threads(warps, 168 if sweep.gathers and not sweep.stores else None)
