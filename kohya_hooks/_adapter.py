@@ -17,9 +17,7 @@ from ._inversion import Inversion
 from ._patches import Patch
 from ._resuming import Resuming
 from ._trackers import Trackers
-from ._trainer import Trainer
-
-_KOHYAS_DEFAULT_RATE = 2e-6
+from ._trainer import DEFAULT_RATE, Trainer
 
 
 class Kohya(Host):
@@ -112,11 +110,11 @@ class Kohya(Host):
     def _refuse_kohyas_default_rate(self) -> None:
         """A small rate that was typed draws a warning. This one was not chosen at all."""
         groups = self.controls.optimizer.param_groups
-        is_default = self.trainer.setting("learning_rate") == _KOHYAS_DEFAULT_RATE
+        is_default = self.trainer.setting("learning_rate") == DEFAULT_RATE
         if is_default and "d" in groups[0] and all(x["lr"] < ADAM_SIZED for x in groups):
             raise OptionError(
                 f"{self.controls.optimizer.declaration.name} finds its own step size, and Kohya's "
-                f"default learning_rate of {_KOHYAS_DEFAULT_RATE:g} multiplies it, so nothing "
+                f"default learning_rate of {DEFAULT_RATE:g} multiplies it, so nothing "
                 "would be learnt. Set learning_rate, and unet_lr and text_encoder_lr if you use "
                 "them, to 1."
             )

@@ -13,10 +13,9 @@ from stepfuse._optimizer.host import Controls, OptionError
 from . import _arguments
 from ._patches import Patch
 from ._report import logger
-from ._trainer import Trainer, accelerate_state, is_accumulating
+from ._trainer import OWN_HOOKS, Trainer, accelerate_state, is_accumulating
 
 _LITTLE_GAIN = "A LoRA gains little from fusing, so you can drop fused_back_pass=True"
-_KOHYAS_HOOKS = ("fused_optimizer_groups", "blockwise_fused_optimizers")
 
 
 class Fusing:
@@ -122,7 +121,7 @@ def obstacle(trainer: Trainer) -> str | None:
         return "DeepSpeed runs backward and the step itself. Turn deepspeed off to fuse"
     if state and state.distributed_type == "FSDP":
         return "accelerate's FSDP replaces the optimizer's parameters. Turn it off to fuse"
-    for name in _KOHYAS_HOOKS:
+    for name in OWN_HOOKS:
         if trainer.setting(name):
             return f"{name} installs hooks of its own. Drop {name} to fuse"
     if any(item.strip().startswith("ggpo_") for item in trainer.setting("network_args", ())):
@@ -155,7 +154,7 @@ def _explain_empty_metrics(trainer: Trainer) -> None:
 def _warn_of_swapping(trainer: Trainer, remedy: str) -> None:
     """For an optimizer that is not fused. A LoRA or a ControlNet swaps only frozen blocks."""
     swaps_trained_blocks = not (trainer.trains_lora or "control_net" in trainer.script)
-    steps_in_backward = any(map(trainer.setting, _KOHYAS_HOOKS))
+    steps_in_backward = any(map(trainer.setting, OWN_HOOKS))
     if trainer.setting("blocks_to_swap") and swaps_trained_blocks and not steps_in_backward:
         logger.warning(
             "With blocks_to_swap and no fusing, all gradients stay on the GPU, and the swapped "

@@ -12,6 +12,10 @@ from typing import Any, NamedTuple
 from stepfuse._optimizer.host import Caller, callers, calling_object
 
 LIMIT_NORMS = "apply_max_norm_regularization"
+#: Kohya's learning_rate, if none is given.
+DEFAULT_RATE = 2e-6
+#: Kohya's ways to step inside backward with any optimizer, by making several of it.
+OWN_HOOKS = ("fused_optimizer_groups", "blockwise_fused_optimizers")
 _Test = Callable[[Any], bool]
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from .._trainer import OWN_HOOKS
 from .findings import Findings
-from .settings import OWN_HOOKS, Settings
+from .settings import Settings
 from .trial import Trial
 
 _FLUX_BILLIONS = 11.9

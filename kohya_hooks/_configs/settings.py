@@ -8,6 +8,8 @@ from typing import Any
 
 from stepfuse._optimizer.host import OptionError
 
+from .._trainer import DEFAULT_RATE, OWN_HOOKS
+
 #: Rates that only the LoRA trainers read, and those that only the others do.
 NETWORK_RATES = ("unet_lr", "text_encoder_lr")
 ENCODER_RATES = ("learning_rate_te", "learning_rate_te1", "learning_rate_te2", "learning_rate_te3")
@@ -21,7 +23,7 @@ SWAPPING = ("blocks_to_swap", "double_blocks_to_swap", "single_blocks_to_swap")
 # Each with Kohya's default.
 NUMBERS: dict[str, float | None] = {
     **dict.fromkeys(RATES),
-    "learning_rate": 2e-6,
+    "learning_rate": DEFAULT_RATE,
     "max_grad_norm": 1.0,
     "lr_warmup_steps": 0,
     "lr_decay_steps": 0,
@@ -55,8 +57,6 @@ FLAGS = (
 )
 LISTS = ("optimizer_args", "lr_scheduler_args", "network_args")
 KNOWN = (*NUMBERS, *TEXTS, *FLAGS, *LISTS)
-#: Kohya's ways to step inside backward with any optimizer, by making several of it.
-OWN_HOOKS = ("fused_optimizer_groups", "blockwise_fused_optimizers")
 
 _NETWORK_KEYS = (*NETWORK_RATES, "network_train_unet_only", "network_train_text_encoder_only")
 _NETWORK_SHAPE = ("network_dim", "network_alpha", "network_args")

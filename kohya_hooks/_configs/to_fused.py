@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from stepfuse._optimizer.host import OptionError
 
+from .._trainer import OWN_HOOKS
 from .conversion import arguments_of
 from .editor import Editor
-from .settings import OWN_HOOKS, Settings
+from .settings import Settings
 
 _ACCUMULATES = "While gradient_accumulation_steps is above 1, the gradients stay in memory."
 

@@ -18,12 +18,10 @@ from stepfuse._devices import double_dtype, upload
 from stepfuse._drivers.sums import Sums
 from stepfuse._errors import OptionError
 from stepfuse._language.trace import working_dtype
+from stepfuse._state.checkpoint import CLIPPED_STEPS, GRAD_SHARES
 from stepfuse._state.loading import SavedGroup
 
 from .run import Group, Run
-
-#: What the first group holds once clipping is on: a count, and a vector over all the tensors.
-CLIPPED_STEPS, GRAD_SHARES = "clipped_steps", "grad_shares"
 
 # Shares follow each tensor's fraction of the squared norm, in which a spike weighs no more than
 # any other step. Shorter memories cost NAG or Prodigy several per cent in the quality benchmark.

@@ -14,6 +14,7 @@ from torch import Tensor
 from stepfuse._language.blocking import BLOCK
 from stepfuse._language.trace import StateSpec
 from stepfuse._state import templates
+from stepfuse._state.checkpoint import CLIPPED_STEPS, GRAD_SHARES
 from stepfuse._state.encoding import HALF_DTYPES
 from stepfuse._state.entries import encodings
 from stepfuse._state.forms import CORRECTED, CORRECTION, Form, form_of, scales_shape
@@ -22,7 +23,6 @@ from stepfuse._state.shards import by_row_shape, is_one_sharded_row, sample_plac
 from stepfuse._torch import callers, is_sharded, local
 
 from .algorithm import Algorithm
-from .clipping import CLIPPED_STEPS, GRAD_SHARES
 from .declared import Declared
 from .overwrites import SAMPLES
 from .part import Average

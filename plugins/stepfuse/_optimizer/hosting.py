@@ -8,10 +8,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from stepfuse._state.checkpoint import map_tensors
+from stepfuse._state.checkpoint import CLIPPED_STEPS, map_tensors
 
 from .algorithm import Algorithm
-from .clipping import CLIPPED_STEPS, Clipping
+from .clipping import Clipping
 from .declaration import Declaration
 from .health import Monitor
 from .modes import Modes

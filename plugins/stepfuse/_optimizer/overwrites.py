@@ -185,9 +185,8 @@ class Overwrites:
         self._left, self._loaded = left, None
 
     def _written_since(self) -> set[Tensor]:
-        if (
-            self._loaded is not None
-        ):  # loading the weights that belong with the state is a write too
+        # Loading the weights that belong with the state is a write too.
+        if self._loaded is not None:
             return {*self._loaded}
         if (counts := versions(self._params)) == self._versions:
             return set()

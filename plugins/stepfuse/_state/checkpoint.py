@@ -15,6 +15,8 @@ from .stacks import standalone
 FUNCTION = "<function>"
 # Lists the parameters that have state, so that a lost entry is not taken for an unused tensor.
 STEPPED = "stepped"
+#: What the first group holds once clipping is on: a count, and a vector over all the tensors.
+CLIPPED_STEPS, GRAD_SHARES = "clipped_steps", "grad_shares"
 
 
 def map_tensors(entry: Any, function: Callable[[Tensor], Any]) -> Any:

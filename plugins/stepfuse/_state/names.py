@@ -8,13 +8,10 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from .checkpoint import plain
+from .checkpoint import CLIPPED_STEPS, GRAD_SHARES, plain
 
 # What DDP, torch.compile, FSDP and activation checkpointing add to a name.
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-
-# The first group keeps these for all of them. The shares are listed by each tensor's index.
-_SHARES, _CLIPPED = "grad_shares", "clipped_steps"
 
 _Group = Mapping[str, Any]
 #: A name, and how often it came before: two models' parameters may be listed together.
@@ -76,9 +73,9 @@ def _reordered(
         keys = [saved[at]["params"][index_of[name] - starts[at]] for name in names]
         groups.append({**saved[at], "params": keys})
     for group in groups:
-        groups[0].update({key: group.pop(key) for key in (_SHARES, _CLIPPED) if key in group})
-    if groups and (shares := plain(groups[0].get(_SHARES))):
-        groups[0][_SHARES] = [shares[at] if at < len(shares) else 0.0 for at in order]
+        groups[0].update({x: group.pop(x) for x in (GRAD_SHARES, CLIPPED_STEPS) if x in group})
+    if groups and (shares := plain(groups[0].get(GRAD_SHARES))):
+        groups[0][GRAD_SHARES] = [shares[at] if at < len(shares) else 0.0 for at in order]
     return [*groups]
 
 

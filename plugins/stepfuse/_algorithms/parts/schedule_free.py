@@ -160,9 +160,8 @@ class ScheduleFree(Average):
         return torch.linalg.vector_norm(torch.stack(norms), dim=0) if norms[1:] else norms[0]
 
     def _warn_of_new_momentum(self, group: Group) -> None:
-        if (
-            self._momenta and float(group["betas"][0]) not in self._momenta
-        ):  # a pickle's are not known
+        # A pickle's are not known.
+        if self._momenta and float(group["betas"][0]) not in self._momenta:
             self._momenta.clear()
             warnings.warn(
                 f"{self.run.name} finds its average through betas[0], and betas[0] has changed "
