@@ -103,15 +103,17 @@ def launches(
     dtype: torch.dtype,
     fused: bool = False,
     backend: str = "triton",
+    steps: int = 1,
 ) -> int:
-    """Kernels and copies in a step: Triton's and torch's."""
+    """Kernels and copies in a step, Triton's and torch's, as the mean of ``steps``."""
     make = partial(make, fused_back_pass=fused)
     with dry_run(make, shapes, dtype, backend) as optimizer, _DeviceWork() as work:
         runtime.launch.reset_mock()
-        if fused:
-            backward(optimizer.param_groups[0]["params"])
-        optimizer.step()
-        return work.count + runtime.launch.call_count
+        for _ in range(steps):
+            if fused:
+                backward(optimizer.param_groups[0]["params"])
+            optimizer.step()
+        return math.ceil((work.count + runtime.launch.call_count) / steps)
 
 
 def plans(make: Make, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[Plan]:

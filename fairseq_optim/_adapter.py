@@ -121,12 +121,6 @@ class Adapter(FairseqOptimizer):
             self._optimizer.load_state_dict(state_dict)
         except ValueError as error:
             raise ValueError(f"{error} In fairseq, --reset-optimizer starts afresh.") from None
-        for name in self._fixed_options & overrides.keys():
-            if overrides[name] != self.param_groups[0][name]:
-                raise ValueError(
-                    f"A run's {name} cannot change, as its state depends on it. Remove it from "
-                    "--optimizer-overrides, or pass --reset-optimizer."
-                )
         for group in self.param_groups:
             group.update(overrides, **({"weight_decay": 0.0} if group.get("exempt") else {}))
         self._report_ignored_flags(asked, overrides)
@@ -134,11 +128,6 @@ class Adapter(FairseqOptimizer):
             with torch.no_grad():
                 for param, saved in zip(self.params, state_dict["master_weights"], strict=True):
                     param.copy_(saved)
-
-    @property
-    def _fixed_options(self) -> set[str]:
-        """Those that keep a run on the maths of the release that began it."""
-        return {name for name, _ in self.core.declaration.algorithm.format_1_options}
 
     def _unflattened(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Under --fp16 other optimizers save the state of one flat vector."""
@@ -165,7 +154,7 @@ class Adapter(FairseqOptimizer):
                     name,
                     loaded[name],
                     asked[name],
-                    "" if name in self._fixed_options else override,
+                    override,
                 )
 
 

@@ -3,6 +3,7 @@
 import copy
 import io
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -18,7 +19,18 @@ from stepfuse import (
     Prodigy,
     ProdigyPlusScheduleFree,
 )
+from stepfuse._algorithms.auto import kinds
 
+
+class AutoOnALora(Auto):
+    """Takes any tensors for a LoRA's, so that the shared tests cover that maths too."""
+
+    def _survey(self):
+        with mock.patch.object(kinds, "is_low_rank", return_value=True):
+            super()._survey()
+
+
+AutoOnALora.__name__ = "Auto"  # as checkpoints and messages have it
 _prodigy = partial(ProdigyPlusScheduleFree, d0=1e-3)
 _legacy = partial(_prodigy, behaviour="1.9")
 
@@ -49,6 +61,7 @@ ALL = {
         Prodigy, d0=1e-3, slice_p=11, weight_decay=0.1, use_bias_correction=True, growth_rate=1.5
     ),
     "classic-coupled": partial(Prodigy, d0=1e-3, betas=(0, 0.99), weight_decay=0.1, decouple=False),
+    "auto-lora": partial(AutoOnALora, d0=1e-4),
     "auto-decay": partial(PLAIN["auto"], weight_decay=0.1),
     "nag-decay": partial(PLAIN["nag"], weight_decay=0.1),
     "adafactor-relative": partial(Adafactor, betas=(0.9,), caution=True, weight_decay=0.1),
@@ -103,10 +116,11 @@ def run(optimizer, params, steps):
         optimizer.zero_grad()
 
 
-def distance(params):
+def distance(params, first=0):
     """How far the parameters are from the targets of `gradient`."""
     return sum(
-        float((p.detach() - noise(p.shape, i, -3)).square().sum()) for i, p in enumerate(params)
+        float((p.detach() - noise(p.shape, i, -3)).square().sum())
+        for i, p in enumerate(params, first)
     )
 
 

@@ -24,7 +24,7 @@ SHARDABLE = [
     for name in ALL
     if not name.startswith("kron") and not ALL[name].keywords.get("use_muon_pp")
 ]
-DEFAULTS = [name for name in SHARDABLE if name in PLAIN]
+DEFAULTS = [name for name in SHARDABLE if name in (*PLAIN, "auto-lora")]
 
 
 def on_ranks(function, *args, count=2):

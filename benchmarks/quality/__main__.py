@@ -15,24 +15,18 @@ import torch
 
 from stepfuse._tools.errors import UserError
 
-from . import clipping, costs, eight_bits, report, search
+from . import clipping, clothes, costs, eight_bits, report
 from .chart import draw
 from .contenders import BASELINE, CONTENDERS
-from .images import comparison, from_scratch
+from .images import comparison
 from .images.contenders import BY_TASK
-from .runs import TASKS, Runs
+from .quick import comparison as quick
+from .runs import QUICK, QUICK_REPORTED, TASKS, Runs
 
-_SEARCH_SEED, _FINAL_SEEDS = 0, (1, 2, 3)
+_SEEDS = (0, 1, 2, 3)  # the first is for searches
 _CLIPPED, _CLIPPING_SEEDS = "language_model", (1, 2, 3, 4, 5)
 _TEXTS = ("train.de", "train.en", "valid.de", "valid.en")
-_CLOTHES_TASKS = {"unet", "dit", "dit_long"}
-
-
-def measure(runs: Runs, name: str) -> report.Result:
-    settings = search.best(
-        CONTENDERS[name], lambda settings: runs.curve(name, settings, _SEARCH_SEED)[-1].loss
-    )
-    return report.Result(settings, [runs.curve(name, settings, seed) for seed in _FINAL_SEEDS])
+_CLOTHES_TASKS = {"unet", "dit", "dit_long", *(x for x in QUICK if "german" not in x)}
 
 
 def _arguments() -> argparse.Namespace:
@@ -41,14 +35,15 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--clothes", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--images", type=Path, help="a folder to fine-tune on (default: emoji)")
     parser.add_argument("--out", type=Path, default=Path("build/quality"))
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*TASKS])
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "quick"], default=[*TASKS])
     parser.add_argument("--optimizers", nargs="+", choices=[*CONTENDERS, "Muon", "SOAP"])
     args = parser.parse_args()
+    args.tasks = [*dict.fromkeys(y for x in args.tasks for y in (QUICK if x == "quick" else [x]))]
     text = "Set DATA to a folder of Multi30k's tokenised text; docs/which-optimizer.md says where."
-    clothes = "Install Debian's dataset-fashion-mnist, or give --clothes a folder with those files."
+    install = "Install Debian's dataset-fashion-mnist, or give --clothes a folder with those files."
     for tasks, folder, files, remedy in (
-        (TASKS.keys() - BY_TASK, args.data, _TEXTS, text),
-        (_CLOTHES_TASKS, args.clothes, from_scratch.FILES, clothes),
+        (TASKS.keys() - BY_TASK - _CLOTHES_TASKS, args.data, _TEXTS, text),
+        (_CLOTHES_TASKS, args.clothes, clothes.FILES, install),
     ):
         missing = [name for name in files if not (folder / name).is_file()]
         if missing and tasks.intersection(args.tasks):
@@ -65,9 +60,9 @@ def _on_text(tasks: list[str], args: argparse.Namespace) -> str:
         runs, results[task] = Runs(task, args.data, args.out), {}
         for count, name in enumerate(names, 1):
             print(f"{task}: {name} ({count} of {len(names)})", flush=True)
-            results[task][name] = measure(runs, name)
+            results[task][name] = runs.result(name, CONTENDERS[name], _SEEDS)
         best = {name: result.settings for name, result in results[task].items()}
-        more += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _FINAL_SEEDS)}\n"
+        more += f"\n## {task}, in 8 bits\n\n{eight_bits.table(runs, best, _SEEDS[1:])}\n"
         if task == _CLIPPED:
             more += f"\n## {task}, clipped\n\n{clipping.table(runs, _CLIPPING_SEEDS)}\n"
     draw(results, args.out / "quality.png")
@@ -79,9 +74,18 @@ def _on_images(task: str, args: argparse.Namespace) -> str:
     data, out = args.clothes if task in _CLOTHES_TASKS else args.images, args.out
     if data is not None and task not in _CLOTHES_TASKS:  # its runs are not those of other images
         out = out / f"images-{zlib.crc32(bytes(data.resolve())):08x}"
-    seeds = (_SEARCH_SEED, *_FINAL_SEEDS)
-    table = comparison.compare(task, Runs(task, data, out), args.optimizers, seeds, out)
+    table = comparison.compare(task, Runs(task, data, out), args.optimizers, _SEEDS, out)
     return f"## {task}\n\n{table}\n"
+
+
+def _on_quick_tasks(tasks: list[str], args: argparse.Namespace) -> str:
+    results = {}
+    for task in tasks:
+        data = args.clothes if task in _CLOTHES_TASKS else args.data
+        results[task] = quick.measure(Runs(task, data, args.out), _SEEDS)
+    reported = {task: results[task] for task in tasks if task in QUICK_REPORTED}
+    quick.draw(reported or results, args.out / "quick.png")
+    return f"## Quick LoRAs\n\n{quick.table(results)}\n"
 
 
 def main() -> None:
@@ -89,8 +93,10 @@ def main() -> None:
     logging.disable(logging.INFO)
     torch.set_num_threads(1)  # so that CPU time is comparable between optimizers
     torch.set_flush_denormal(True)  # a CPU is slow on these, and a softmax makes many
-    sections = [_on_images(task, args) for task in args.tasks if task in BY_TASK]
-    if on_text := [task for task in args.tasks if task not in BY_TASK]:
+    quick_tasks = [task for task in args.tasks if task in QUICK]
+    sections = [_on_quick_tasks(quick_tasks, args)] if quick_tasks else []
+    sections += [_on_images(task, args) for task in args.tasks if task in BY_TASK]
+    if on_text := [task for task in args.tasks if task not in (*BY_TASK, *QUICK)]:
         sections.append(_on_text(on_text, args))
     tables = "\n".join(sections)
     (args.out / "results.md").write_text(tables, encoding="utf-8")

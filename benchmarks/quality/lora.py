@@ -20,7 +20,6 @@ from transformers import AutoModel, AutoTokenizer
 from .task import BITS, keep_in_bfloat16
 
 _NAME = "distilbert/distilgpt2"
-_CONTEXT, _ROWS = 24, 4
 Batch = tuple[torch.Tensor, torch.Tensor]
 
 
@@ -29,23 +28,25 @@ class Lora:
     updates = 200
     validate_every = 50
     frozen_blocks = 4
+    language, context, validated = "en", 24, 128
+    rank, alpha, batch_size = 8, 8, 4
 
     def __init__(self, data: Path) -> None:
         tokenizer = AutoTokenizer.from_pretrained(_NAME)
         self._base = AutoModel.from_pretrained(_NAME).eval().requires_grad_(False)
         train, valid = (
             torch.tensor(tokenizer.backend_tokenizer.encode(path.read_text(encoding="utf-8")).ids)
-            for path in (data / "train.en", data / "valid.en")
+            for path in (data / f"train.{self.language}", data / f"valid.{self.language}")
         )
         self._tokens = torch.cat([train, valid]).unique()
         self._output = self._base.wte.weight[self._tokens]
-        self._training = self._lower_blocks(train, self.updates * _ROWS)
-        hidden, targets = self._lower_blocks(valid, 128)
+        self._training = self._lower_blocks(train, self.updates * self.batch_size)
+        hidden, targets = self._lower_blocks(valid, self.validated)
         self.validation = list(zip(hidden.split(32), targets.split(32), strict=True))
 
     def _lower_blocks(self, text: torch.Tensor, count: int) -> Batch:
         """For windows spread over the text: the frozen blocks' output, and the next tokens."""
-        windows = text.unfold(0, _CONTEXT + 1, len(text) // (count + 1))[:count]
+        windows = text.unfold(0, self.context + 1, len(text) // (count + 1))[:count]
         hidden = [
             self._base(part, output_hidden_states=True).hidden_states[self.frozen_blocks]
             for part in windows[:, :-1].split(32)
@@ -61,11 +62,15 @@ class Lora:
                 module.p = 0.0
         return top
 
-    def model(self) -> torch.nn.Module:
+    def adapted(self) -> torch.nn.Module:
+        layers = ["c_attn", "c_proj", "c_fc"]
         config = peft.LoraConfig(
-            r=8, lora_alpha=8, target_modules=["c_attn", "c_proj", "c_fc"], fan_in_fan_out=True
+            r=self.rank, lora_alpha=self.alpha, target_modules=layers, fan_in_fan_out=True
         )
-        model = peft.get_peft_model(self.upper_blocks(), config)
+        return peft.get_peft_model(self.upper_blocks(), config)
+
+    def model(self) -> torch.nn.Module:
+        model = self.adapted()
         for module in list(model.modules()):
             if isinstance(module, torch.nn.Linear) and module.weight.requires_grad:
                 keep_in_bfloat16(module)
@@ -74,7 +79,7 @@ class Lora:
     def batches(self, seed: int) -> Iterator[Batch]:
         hidden, targets = self._training
         order = torch.randperm(len(hidden), generator=torch.Generator().manual_seed(seed))
-        return ((hidden[rows], targets[rows]) for rows in order.split(_ROWS))
+        return ((hidden[rows], targets[rows]) for rows in order.split(self.batch_size))
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, int]:
         hidden, targets = batch

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import json
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .contenders import CONTENDERS, Settings
+from . import search
+from .contenders import CONTENDERS, Contender, Settings
+from .report import Result
 from .task import Task
 from .training import Point, train
 
+QUICK_TUNED_ON = ("emoji_r16", "bags_r4", "negatives_r64", "german_r16")
+QUICK_REPORTED = ("emoji_r4", "bags_r64", "outlines_r16", "german_r4")
+QUICK = (*QUICK_REPORTED, *QUICK_TUNED_ON)
 # Named as text, so that a task's packages are imported only if it has to be trained.
 TASKS = {
+    **{name: f"quality.quick.tasks:{name}" for name in QUICK},
     "translation": "quality.translation:Translation",
     "language_model": "quality.language_model:LanguageModel",
     "lora": "quality.lora:Lora",
@@ -58,6 +64,18 @@ class Runs:
             partial.write_text(json.dumps(curve), encoding="utf-8")
             partial.replace(path)
         return [Point(*point) for point in json.loads(path.read_text(encoding="utf-8"))]
+
+    def best_settings(self, optimizer: str, contender: Contender, seed: int) -> Settings:
+        if not (contender.rate_step or contender.warmups):
+            return contender.start
+        return search.best(
+            contender, lambda tried: self.curve(optimizer, tried, seed, contender.make)[-1].loss
+        )
+
+    def result(self, optimizer: str, contender: Contender, seeds: Sequence[int]) -> Result:
+        """Search on the first seed, and run the best settings on the others."""
+        best = self.best_settings(optimizer, contender, seeds[0])
+        return Result(best, [self.curve(optimizer, best, x, contender.make) for x in seeds[1:]])
 
     def path(self, optimizer: str, settings: Settings, seed: int) -> Path:
         name = f"{optimizer}, {settings}, seed {seed}".replace(", ", "_").replace(" ", "-")

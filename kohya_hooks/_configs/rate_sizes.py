@@ -74,7 +74,8 @@ def _review_small(
 
 def _review_multiplier(rate: Rate, name: str, options: dict[str, Any], findings: Findings) -> None:
     multiplier = rate.value * min(options.get("d_coef", 1), 1)
-    if multiplier <= _USUAL_MULTIPLIER:
+    # Auto's search makes room for up matrices that are faster than the rest.
+    if multiplier <= _USUAL_MULTIPLIER or (name == "Auto" and rate.key in multipliers.LORA_PLUS):
         return
     # A group that has a step size of its own may make up for its rate.
     is_ruinous = multiplier > LARGEST_MULTIPLIER and not options.get("split_groups")

@@ -49,7 +49,7 @@ def to_auto(editor: Editor) -> None:
     if not was_auto and editor.settings.is_network:
         editor.set_network_options(
             dict.fromkeys(multipliers.LORA_PLUS),
-            "LoRA+ would multiply the step size that Auto finds, and ruin the up matrices",
+            "Auto learns as much without LoRA+, or a little more",
         )
 
 

@@ -1,18 +1,15 @@
-"""Auto's own maths. The shared contract is tested through `cases`."""
+"""Auto's maths for a whole model, and its search. The shared contract is tested through `cases`."""
 
 import copy
-import math
 
 import pytest
 import torch
 
 import cases
-import shape_sets
-from cases import state_bytes
 from stepfuse import Auto
-from stepfuse._algorithms.parts import whitening
+from stepfuse._algorithms.auto import whitening
 
-DAMPING, BETA1, RECENCY = {"1": 1e-3, "2": 0.03}, {"1": 0.6, "2": 0.8}, {"1": 5, "2": 3}
+DAMPING, BETA1, RECENCY = 0.03, 0.8, 3
 # Those tensors below that are wider than tall and have their inputs whitened, in blocks this long.
 INPUT_BLOCKS = {(20, 60): 60, (24, 96): 48, (6, 5, 3, 3): 9, (6, 6, 3, 3): 27, (6, 10, 2): 20}
 
@@ -22,11 +19,11 @@ def exact_inverse_root(covariance, damping):
     return vectors * (values + damping).rsqrt().unsqueeze(-2) @ vectors.mT
 
 
-def direction(g, state, k, behaviour):
-    """The update as docs/which-optimizer.md describes it, with an exact root."""
+def direction(g, state, k):
+    """The update as docs/auto.md describes it, with an exact root."""
     mix = 0.01 / (1 - 0.99**k)
     x = g.reshape(len(g), -1) if g.ndim > 1 else g.reshape(1, -1)
-    block = INPUT_BLOCKS.get(g.shape) if behaviour == "2" else None
+    block = INPUT_BLOCKS.get(g.shape)
     by_columns = block or x.shape[0] >= x.shape[1]
     x = x.T if by_columns else x
     state["v"] = (1 - mix) * state.get("v", 0) + mix * x.square().mean(0)
@@ -35,50 +32,56 @@ def direction(g, state, k, behaviour):
         blocks = x.unflatten(0, (-1, block or len(x)))
         state["c"] = (1 - mix) * state.get("c", 0) + mix * blocks @ blocks.mT / x.shape[1]
         if k in (1, 2, 4) or k % 8 == 0:
-            state["root"] = exact_inverse_root(state["c"], DAMPING[behaviour])
+            state["root"] = exact_inverse_root(state["c"], DAMPING)
         x = (state["root"] @ blocks).flatten(0, 1)
     return (x.T if by_columns else x).reshape(g.shape) / x.square().mean().sqrt().clamp_min(1)
 
 
-def reference(start, steps, d, decay, behaviour, gradient=cases.gradient):
+def reference(start, steps, d, decay, gradient=cases.gradient):
     """The average x and d, from Schedule-Free's three sequences written out."""
     x, z = ([p.detach().clone() for p in start] for _ in range(2))
     states, s, numerator, weights = [{} for _ in start], 0, 0, 0
-    d0, misses = d, 0 if behaviour == "2" else 6
+    evidence = 0
     for k in range(1, steps + 1):
-        h = d * (1 + 25 / k)
-        weights += h * h * k ** RECENCY[behaviour]
-        sampled, back = [], []
+        searches = evidence < 0.6 and k <= 100
+        push = 0.25 if searches and evidence == 0 else 0
+        h, weight = d * max(1 + 25 / k, 30 * push), (d * (1 + 25 / k)) ** 2 * k**RECENCY
+        weights += weight
+        sampled, back, along_way, along_update = [], [], 0, 0
         for i, state in enumerate(states):
-            y = z[i].lerp(x[i], BETA1[behaviour])
+            y = z[i].lerp(x[i], BETA1)
             g = gradient(y, i, k - 1)
             sampled.append(g.flatten()[::11])
             back.append((start[i].detach() - z[i]).flatten()[::11])
-            z[i] = z[i] - h * (direction(g, state, k, behaviour) + decay * y)
-            x[i] = x[i].lerp(z[i], h * h * k ** RECENCY[behaviour] / weights)
+            u, way = direction(g, state, k), z[i] - x[i]
+            along_way += float((g * way).sum() / (way.square().mean().sqrt() + 1e-15))
+            along_update += abs(float((g * u).sum()))
+            z[i] = z[i] - h * (u + decay * y)
+            x[i] = x[i].lerp(z[i], weight / weights)
         s = 0.99**0.5 * s + d * d * torch.cat(sampled)
         agreement = torch.cat(sampled) @ torch.cat(back)
         numerator = 0.99**0.5 * numerator + d * d * float(agreement)
         estimate = 0.6 * numerator / float(s.abs().sum())
-        push = 1 + 0.25 * 0.7**misses if misses < 6 else 1
-        searched = d * push if agreement > 0 else d / push**2 if agreement < 0 else d
-        misses += bool(agreement < 0 or estimate > 1.5 * d)
-        d = min(max(d0, searched, estimate), 1.5 * d)
+        slope = min(max(along_way / along_update, -0.3), 0.3)
+        if searches:
+            evidence = max(0, evidence + (0.6 / 5.5 if estimate > 1.5 * d else slope))
+        d = min(max(d * (1 + push), estimate), 1.5 * d)
     return x, d
 
 
-@pytest.mark.parametrize(("decay", "behaviour"), [(0.0, "2"), (0.1, "2"), (0.1, "1")])
-def test_it_follows_the_maths_written_out(decay, behaviour):
+@pytest.mark.parametrize("decay", [0.0, 0.1])
+def test_it_follows_the_maths_written_out(decay, monkeypatch):
+    monkeypatch.setattr(whitening, "damped_inverse_root", lambda x: exact_inverse_root(x, DAMPING))
     shapes = [*cases.SMALL, (8, 8), (40, 1), (50, 2, 3), (4, 8, 8, 8), *INPUT_BLOCKS]
     params = cases.parameters(shapes, torch.float64)
     params[4].data.zero_()  # as a LoRA's up-projection starts
-    want, d = reference(params, 20, 1e-4, decay, behaviour)
-    optimizer = Auto(cases.in_two_groups(params), d0=1e-4, weight_decay=decay, behaviour=behaviour)
+    want, d = reference(params, 20, 1e-4, decay)
+    optimizer = Auto(cases.in_two_groups(params), d0=1e-4, weight_decay=decay)
     cases.run(optimizer, params, range(20))
     optimizer.eval()
     assert d > 1e-2
-    assert [float(g["d"]) for g in optimizer.param_groups] == pytest.approx([d, d], rel=1e-3)
-    torch.testing.assert_close([p.detach() for p in params], want, rtol=0, atol=1e-3)
+    assert [float(g["d"]) for g in optimizer.param_groups] == pytest.approx([d, d], rel=1e-5)
+    torch.testing.assert_close([p.detach() for p in params], want, rtol=0, atol=1e-5)
 
 
 def mostly_noise(param, index, step):
@@ -92,7 +95,7 @@ def mostly_noise(param, index, step):
 def from_zero(steps, gradient=mostly_noise, searches=True, **options):
     params = [torch.zeros(100_000, dtype=torch.float64, requires_grad=True)]
     optimizer = Auto(params, **options)
-    optimizer.param_groups[0]["d_misses"] = 0.0 if searches else 6.0
+    optimizer.param_groups[0]["d_evidence"] = 0.0 if searches else 1.0
     for step in range(steps):
         params[0].grad = gradient(params[0], 0, step)
         optimizer.step()
@@ -102,7 +105,7 @@ def from_zero(steps, gradient=mostly_noise, searches=True, **options):
 
 def test_the_search_follows_the_maths_written_out():
     got, d = from_zero(80)
-    want, want_d = reference([torch.zeros_like(got[0])], 80, 1e-6, 0, "2", mostly_noise)
+    want, want_d = reference([torch.zeros_like(got[0])], 80, 1e-6, 0, mostly_noise)
     assert d == pytest.approx(want_d, rel=1e-4)
     torch.testing.assert_close(got[0].detach(), want[0], rtol=0, atol=1e-5)
 
@@ -117,10 +120,20 @@ def test_the_search_finds_d_where_noise_holds_the_estimate_back():
     assert from_zero(400)[1] == pytest.approx(d, rel=0.05)
 
 
+def test_a_faster_group_does_not_raise_the_estimate_for_all():
+    def distance(ratio):
+        params = cases.parameters([(40, 40), (40, 40)])
+        optimizer = Auto([{"params": params[:1]}, {"params": params[1:], "lr": ratio}])
+        cases.run(optimizer, params, range(400))
+        optimizer.eval()
+        return cases.distance(params[1:], first=1)
+
+    assert distance(16) < 2 * distance(1)
+
+
 @pytest.mark.parametrize("lr", [0.25, 0.5, 2.0])
 def test_the_search_does_not_make_up_for_lr(lr):
-    """Each starts at the same rate, and so meets the same noise on the way."""
-    assert from_zero(60, lr=lr, d0=1e-6 / lr)[1] == pytest.approx(from_zero(60)[1], rel=1e-6)
+    assert from_zero(60, lr=lr)[1] == pytest.approx(from_zero(60)[1], rel=1e-6)
 
 
 def test_the_search_does_not_hide_a_rate_meant_for_adam():
@@ -140,18 +153,17 @@ def test_the_search_leaves_clean_gradients_to_the_estimate():
 def test_a_checkpoint_without_the_state_of_the_search_is_refused():
     optimizer = Auto(cases.parameters())
     saved = copy.deepcopy(optimizer.state_dict())
-    del saved["param_groups"][0]["d_misses"]
-    with pytest.raises(ValueError, match="missing its 'd_misses'"):
+    del saved["param_groups"][0]["d_evidence"]
+    with pytest.raises(ValueError, match="missing its 'd_evidence'"):
         optimizer.load_state_dict(saved)
 
 
-@pytest.mark.parametrize("damping", DAMPING.values())
 @pytest.mark.parametrize(("size", "rank"), [(2, 2), (32, 1), (32, 32), (256, 8), (256, 256)])
-def test_the_inverse_root_is_accurate_on_singular_covariances(size, rank, damping):
+def test_the_inverse_root_is_accurate_on_singular_covariances(size, rank):
     x = cases.noise((2, size, rank), size, rank)
     covariance = x @ x.mT / rank
-    want = exact_inverse_root(covariance.double(), damping)
-    assert (whitening.inverse_root(covariance, damping) - want).norm() < 0.01 * want.norm()
+    want = exact_inverse_root(covariance.double(), DAMPING)
+    assert (whitening.damped_inverse_root(covariance) - want).norm() < 0.01 * want.norm()
 
 
 @pytest.mark.parametrize("shape", [(260, 300), (300, 260)], ids=["wide", "tall"])
@@ -160,10 +172,10 @@ def test_a_long_side_is_whitened_in_blocks(shape):
     assert whitening.shorter_side(shape) == (is_columns, (2, 130, 130))
     x = cases.noise((2, *shape), 0)
     covariance, root = torch.zeros(2, 2, 2, 130, 130)
-    options = {"is_columns": is_columns, "damping": 1e-3, "refresh": True}
+    options = {"is_columns": is_columns, "refresh": True}
     got = whitening.whiten(x, torch.ones(2), covariance, root, **options)
     blocks, got = ((y.mT if is_columns else y).unflatten(1, (2, 130)) for y in (x, got))
-    want = exact_inverse_root(blocks @ blocks.mT / 300, 1e-3) @ blocks
+    want = exact_inverse_root(blocks @ blocks.mT / 300, DAMPING) @ blocks
     assert (got - want).norm() < 0.01 * want.norm()
 
 
@@ -188,38 +200,10 @@ def test_padded_inputs_are_whitened_as_their_blocks_would_be_alone():
         cases.noise((300, 1009), 0),
     )
     covariance, root = torch.zeros(2, 1, count, block, block)
-    options = {"is_columns": True, "damping": 0.03, "refresh": True}
+    options = {"is_columns": True, "refresh": True}
     got = whitening.whiten(x[None], torch.ones(1), covariance, root, **options)[0]
     want = [y @ exact_inverse_root(y.T @ y / 300, 0.03) for y in x.split(block, 1)]
     assert (got - torch.cat(want, 1)).norm() < 0.01 * x.norm()
-
-
-def test_a_run_saved_before_there_were_behaviours_keeps_the_first():
-    params = cases.parameters([*INPUT_BLOCKS])
-    optimizer = Auto(params, d0=1e-3, behaviour=1)  # a number, as a config file gives it
-    cases.run(optimizer, params, range(5))
-    saved, copies = cases.saved_and_loaded(optimizer.state_dict()), copy.deepcopy(params)
-    del saved["param_groups"][0]["behaviour"]
-    saved["param_groups"][0]["format_version"] = 1
-    resumed = Auto(copies)
-    resumed.load_state_dict(saved)
-    for each, own in ((optimizer, params), (resumed, copies)):
-        own += cases.parameters([(20, 60)])
-        each.add_param_group({"params": own[-1:]})
-        cases.run(each, own, range(5, 10))
-    cases.assert_same(copies, params)
-
-
-@pytest.mark.parametrize(("began", "edited"), ["12", "21"])
-def test_a_behaviour_edited_during_a_run_is_refused_before_any_weight_moves(began, edited):
-    params = cases.parameters([(8, 8)])  # square, so that both keep state of the same shapes
-    optimizer = Auto(params, behaviour=began)
-    cases.run(optimizer, params, range(3))
-    before = copy.deepcopy(params)
-    optimizer.param_groups[0]["behaviour"] = edited
-    with pytest.raises(ValueError, match=f"behaviour was changed to '{edited}'.*Change it back"):
-        cases.run(optimizer, params, range(3, 4))
-    cases.assert_same(params, before)
 
 
 @pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
@@ -245,21 +229,11 @@ def test_a_group_added_later_takes_no_hastened_step():
     assert (params[1] - before).abs().tolist() == pytest.approx([1.5 * d] * 7, rel=1e-4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_state_on_an_sdxl_lora_is_no_larger_than_adamws(dtype):
-    shapes = shape_sets.shapes("sdxl_lora_r32")
-    params = shape_sets.parameters(shapes, dtype, "meta")
-    optimizer = Auto(params)
-    optimizer.step()
-    weights = sum(map(math.prod, shapes)) * dtype.itemsize
-    assert weights < state_bytes(optimizer) <= 2 * weights
-
-
 def test_it_refuses_what_it_cannot_do():
     with pytest.raises(ValueError, match="no way to find its average"):
         Auto(cases.parameters(), betas=(0, 0.99))
-    with pytest.raises(ValueError, match="behaviour must be one of '2', '1'"):
-        Auto(cases.parameters(), behaviour=3)
+    with pytest.raises(ValueError, match="no option 'behaviour'.*remove it"):
+        Auto(cases.parameters(), behaviour="2")
     with pytest.raises(ValueError, match="d_coef"):
         Auto(cases.parameters(), d_coef=2)
     optimizer = Auto(cases.parameters())

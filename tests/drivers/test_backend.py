@@ -90,7 +90,7 @@ def test_eight_bits_without_triton_are_said_to_be_slow_with_the_way_to_install_i
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "name", [thorough_unless(x in (*QUICK_KERNELS, "auto"), x) for x in cases.ALL]
+    "name", [thorough_unless(x in (*QUICK_KERNELS, "auto", "auto-lora"), x) for x in cases.ALL]
 )
 def test_auto_takes_sound_kernels_on_a_gpu(name, dtype, caplog):
     shapes = [(40, 16) if dtype == torch.float32 else (5, 33)]

@@ -23,9 +23,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:Kron's factors", "ignore:With we
     "name", [thorough_unless(x == "sd15_lora_r16", x) for x in shape_sets.SETS if "lora" in x]
 )
 def test_operations_in_eight_steps_of_auto(name):
+    """They grow with the number of shapes, of which SD 1.5's LoRA has the most."""
     meter = second_step(stepfuse.Auto, shape_sets.shapes(name), steps=8)
     print(f"{meter.ops / 8:.0f} operations a step")
-    assert meter.ops <= 8 * 1500
+    assert meter.ops <= 8 * (2250 if name == "sd15_lora_r16" else 1700)
+
+
+@each_dtype
+def test_launches_in_eight_steps_of_auto_with_triton(dtype):
+    assert (
+        traffic.launches(stepfuse.Auto, shape_sets.shapes("sdxl_lora_r32"), dtype, steps=8) <= 600
+    )
 
 
 @each_dtype
@@ -33,7 +41,7 @@ def test_operations_in_eight_steps_of_auto(name):
     ("make", "limit"),
     [
         *(
-            (make, {"kron": 6000, "auto": 2500}.get(name, 1500))
+            (make, {"kron": 6000, "auto": 3500}.get(name, 1500))
             for name, make in cases.PLAIN.items()
         ),
         (stepfuse.Adafactor, 1500),

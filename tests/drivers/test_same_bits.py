@@ -59,7 +59,7 @@ def test_every_way_of_stepping_at_real_sizes(make, dtype):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("name", ["auto", "kron", "prodigy-1.9-muon"])
+@pytest.mark.parametrize("name", ["auto", "auto-lora", "kron", "prodigy-1.9-muon"])
 def test_matrices_in_blocks_and_on_both_sides_of_the_size_that_is_batched(name, threads):
     torch.set_num_threads(threads)
     shapes = [(300, 258), (258, 270), (272, 128), (640, 4), (8, 640), (80, 24, 3, 3)] * 4

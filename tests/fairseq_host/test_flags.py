@@ -71,15 +71,15 @@ def test_every_switch_has_help_and_turns_both_ways(name):
         assert getattr(parser.parse_args(off), field.name) is False
 
 
-def test_a_run_of_auto_keeps_its_behaviour_and_says_how_to_leave_it(caplog):
-    saved = built("auto", "--behaviour", "1").state_dict()
-    built("auto").load_state_dict(saved)
-    assert "behaviour='1' overrides the '2'" in caplog.text
-    assert "To change it, pass --reset-optimizer." in caplog.text
+def test_autos_betas_follow_the_model_unless_they_are_given(caplog):
+    built("auto").load_state_dict(built("auto").state_dict())
     assert "betas" not in caplog.text
     assert built("auto", "--betas", "0.9,0.9").param_groups[0]["betas"] == (0.9, 0.9)
-    with pytest.raises(ValueError, match="behaviour cannot change"):
-        built("auto").load_state_dict(saved, {"behaviour": 2})
+
+
+def test_auto_says_to_remove_behaviour(capsys):
+    with pytest.raises(ValueError, match="no option 'behaviour'.*remove it"):
+        built("auto").load_state_dict(built("auto").state_dict(), {"behaviour": 2})
 
 
 def test_help_lists_the_chosen_optimizers_flags():

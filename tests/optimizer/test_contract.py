@@ -89,7 +89,7 @@ def test_saved_state_is_plain_named_and_separable(make):
     run(optimizer, params, range(2))
     saved = optimizer.state_dict()
     (group,) = saved["param_groups"]
-    assert (group["algorithm"], group["format_version"]) == (type(optimizer).__name__, 2)
+    assert (group["algorithm"], group["format_version"]) == (type(optimizer).__name__, 3)
     assert not any(torch.is_tensor(value) for value in group.values())
     entries = saved_and_loaded(saved["state"][7]).values()
     tensors = [entry for entry in entries if torch.is_tensor(entry)]

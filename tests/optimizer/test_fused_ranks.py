@@ -72,7 +72,7 @@ def _as_one_process(engine, names):
     ("engine", "names", "count"),
     [
         ("ddp", [*PLAIN], 2),
-        ("fsdp", ["auto", "classic", "adamw"], 2),
+        ("fsdp", ["auto", "auto-lora", "classic", "adamw"], 2),
         ("ddp", ["classic"], 3),
         thorough_unless(False, "fsdp", ["nag"], 3),
         thorough_unless(False, "ddp", [*PLAIN], 4),

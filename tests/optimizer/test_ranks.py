@@ -32,7 +32,7 @@ from ranks import (
 from stepfuse import _devices
 
 # Between them these have an average, a shared d, factored and sliced state, and whole matrices.
-QUICK = ["prodigy", "auto", "classic-sliced"]
+QUICK = ["prodigy", "auto", "auto-lora", "classic-sliced"]
 OTHERS = [name for name in (*DEFAULTS, "prodigy-ortho-grams") if name not in QUICK]
 in_two_lots = pytest.mark.parametrize(
     "names", [QUICK, thorough_unless(False, OTHERS)], ids=["quick", "others"]
@@ -63,7 +63,7 @@ def _follows_one_process(engine, names):
 @pytest.mark.parametrize(
     ("engine", "names", "count"),
     [
-        *(pytest.param(engine, [*PLAIN], 2, id=engine) for engine in ("ddp", "zero")),
+        *(pytest.param(engine, [*PLAIN, "auto-lora"], 2, id=engine) for engine in ("ddp", "zero")),
         pytest.param("fsdp", DEFAULTS, 3, id="fsdp"),
         thorough_unless(False, "fsdp", DEFAULTS, 2, id="fsdp-on-two"),
         thorough_unless(False, "fsdp", SHARDABLE, 3, id="fsdp-every-option"),
@@ -352,7 +352,9 @@ def _zero_resumes(names):
 
 
 @pytest.mark.parametrize(
-    "names", [["auto", "classic"], thorough_unless(False, [*PLAIN])], ids=["quick", "all"]
+    "names",
+    [["auto", "auto-lora", "classic"], thorough_unless(False, [*PLAIN])],
+    ids=["quick", "all"],
 )
 def test_zero_saves_in_eval_mode_and_resumes_on_two_ranks_or_one(names):
     on_ranks(_zero_resumes, names)

@@ -63,7 +63,7 @@ def trained(name, backend, wrap=lambda step: step):
 
 @each_backend
 @pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("name", ["auto", "kron-triangular", "prodigy-1.9-muon"])
+@pytest.mark.parametrize("name", ["auto", "auto-lora", "kron-triangular", "prodigy-1.9-muon"])
 def test_the_precision_of_the_models_products(name, precision, backend):
     with PRECISIONS[precision]():
         got = trained(name, backend)

@@ -166,7 +166,7 @@ WRONG = {
     r"parameter 2.* has shape": lambda make: begun(make, [(), (7,), (40, 4)])[0].state_dict(),
     "parameter 2.* is missing its": edited(drop_last_tensor),
     "parameter 1 is missing": edited(lambda saved: saved["state"].pop(1)),
-    "Upgrade stepfuse": edited(lambda saved: saved["param_groups"][0].update(format_version=3)),
+    "Upgrade stepfuse": edited(lambda saved: saved["param_groups"][0].update(format_version=4)),
     "weight_decay=-1": edited(lambda saved: saved["param_groups"][0].update(weight_decay=-1)),
 }
 

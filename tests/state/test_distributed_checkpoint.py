@@ -12,7 +12,7 @@ import cases
 import formats
 import releases
 import stepfuse
-from cases import PLAIN, assert_same, run
+from cases import ALL, assert_same, run
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:With weight_bits=16")
 
@@ -27,7 +27,7 @@ STORAGES = {
 
 def built(name, **options):
     params = cases.parameters(SHAPES, torch.bfloat16)
-    return nn.ParameterList(params), PLAIN[name](params, backend="torch", **options)
+    return nn.ParameterList(params), ALL[name](params, backend="torch", **options)
 
 
 def both(model, optimizer, **options):
@@ -63,7 +63,7 @@ def saved_run(name, folder, settings, mode="train", **options):
 
 
 @pytest.mark.parametrize("storage", STORAGES)
-@pytest.mark.parametrize("name", ["adamw", "prodigy", "auto", "classic", "kron"])
+@pytest.mark.parametrize("name", ["adamw", "prodigy", "auto", "auto-lora", "classic", "kron"])
 def test_a_run_resumes_bit_for_bit_without_its_options(name, storage, tmp_path):
     original, other = saved_run(name, tmp_path, STORAGES[storage], "eval"), built(name)
     resume(*other, tmp_path)
@@ -93,7 +93,7 @@ def test_options_that_are_given_win_as_they_do_over_a_state_dict(name, old, new,
         ("flatten_optimizer_state_dict", "clipped"),
     ],
 )
-@pytest.mark.parametrize("name", ["adamw", "auto"])
+@pytest.mark.parametrize("name", ["adamw", "auto", "auto-lora"])
 def test_torchs_other_layouts(name, option, storage, tmp_path):
     original, other = saved_run(name, tmp_path, STORAGES[storage], **{option: True}), built(name)
     resume(*other, tmp_path, **{option: True})
@@ -116,18 +116,6 @@ def test_a_folder_of_format_1_opens(kind, tmp_path):
     plain.load_state_dict(saved)
     resume(nn.ParameterList(other.param_groups[0]["params"]), other, tmp_path)
     assert_same(*(formats.carry_on(x, range(6, 8)) for x in (other, plain)))
-
-
-def test_a_folder_of_format_2_that_left_out_its_options_opens_with_them(tmp_path):
-    original, other = built("auto", behaviour="1", weight_bits=16), built("auto")
-    run(original[1], [*original[0]], range(4))
-    saved = both(*original)
-    for key in ("behaviour", "weight_bits", "state_bits", "max_grad_norm"):
-        del saved["optimizer"]["param_groups"][0][key]
-    saved["optimizer"]["param_groups"][0]["format_version"] = 2
-    dcp.save(saved, checkpoint_id=tmp_path)
-    resume(*other, tmp_path)
-    assert_same(finished(*other), finished(*original))
 
 
 def test_a_tensor_that_has_had_no_gradient_yet_resumes(tmp_path):

@@ -39,8 +39,9 @@ def test_a_frozen_file_opens_whole_and_carries_on(version, kind, how, caplog):
     else:
         optimizer = formats.build(name, history["weights"], backend="torch")
         optimizer.load_state_dict(history["optimizer"])
-    assert_same(optimizer.state_dict()["state"], history["optimizer"]["state"])
-    assert optimizer.param_groups[0]["format_version"] == 2
+    state, saved = optimizer.state_dict()["state"], history["optimizer"]["state"]
+    assert_same(state, saved)
+    assert optimizer.param_groups[0]["format_version"] == 3
     assert_same(formats.carry_on(optimizer, ()), history["average"])
     optimizer.train()
     assert_same([x.detach() for x in optimizer.param_groups[0]["params"]], history["training"])
@@ -48,7 +49,12 @@ def test_a_frozen_file_opens_whole_and_carries_on(version, kind, how, caplog):
     got, want = flat(formats.carry_on(optimizer, range(6, 12))), flat(history["later"])
     # Half-precision weights are now rounded in another way.
     rounding = 2 * torch.finfo(getattr(torch, dtype)).eps * want.norm()
-    assert (got - want).norm() < 0.01 * (want - flat(history["average"])).norm() + rounding
+    if name == "Auto":  # which goes on with other maths, as test_earlier_autos.py shows
+        assert (
+            torch.cosine_similarity(*(x - flat(history["average"]) for x in (got, want)), 0) > 0.8
+        )
+    else:
+        assert (got - want).norm() < 0.01 * (want - flat(history["average"])).norm() + rounding
     moves = version == 1 and name in AVERAGING and dtype != "float32"
     assert sum("moves to" in line for line in caplog.messages) == moves
     assert all(("z_offset8" in x) for x in optimizer.state.values() if moves and len(x["y"]) > 7)
@@ -65,7 +71,7 @@ def resumed(make, optimizer, params, **options):
 @pytest.mark.parametrize("name", ["prodigy", "auto"])
 def test_the_move_to_an_offset_changes_the_average_by_less_than_rounding(name, dtype):
     make, params = cases.PLAIN[name], cases.parameters(SHAPES, dtype)
-    as_in_format_1 = {"weight_bits": 16, **({"behaviour": "1"} if name == "auto" else {})}
+    as_in_format_1 = {"weight_bits": 16, **({"betas": (0.6, 0.99)} if name == "auto" else {})}
     optimizer = make(params, backend="torch", **as_in_format_1)
     run(optimizer, params, range(40))
     other, copies = resumed(make, optimizer, params, weight_bits=24, backend="torch")
@@ -174,18 +180,3 @@ def test_a_run_of_bitsandbytes_is_taken_over(name, dtype, caplog):
     del saved["state"][0]["__bnb_optimizer_quant_state__"]["absmax1"]
     with pytest.raises(ValueError, match="'absmax1'"):
         getattr(kohya_hooks, name)(weights).load_state_dict(saved)
-
-
-def test_autos_blocks_of_one_line_become_wider_ones():
-    params = cases.parameters([(260, 257)])
-    optimizer = stepfuse.Auto(params, backend="torch", behaviour="1")
-    run(optimizer, params, [0])
-    saved = copy.deepcopy(optimizer.state_dict())
-    lines = torch.linspace(1, 2, 257).view(257, 1, 1)
-    saved["state"][0].update(covariance=lines, inverse_root=lines.rsqrt())
-    saved["param_groups"][0]["format_version"] = 1
-    optimizer.load_state_dict(saved)
-    covariance = torch.block_diag(*optimizer.state[params[0]]["covariance"])
-    assert torch.equal(covariance[:257, :257], lines.flatten().diag())
-    run(optimizer, params, [1])
-    assert params[0].isfinite().all()

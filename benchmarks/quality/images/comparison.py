@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from quality import report, search
-from quality.contenders import BASELINE, Contender, Settings
+from quality import report
+from quality.contenders import BASELINE, Contender
 from quality.runs import Runs
 from stepfuse._tools.images import diffusion, pictures
 
@@ -42,11 +42,7 @@ def compare(
 def _measure(
     runs: Runs, name: str, contender: Contender, seeds: Sequence[int]
 ) -> tuple[report.Result, list[Any]]:
-    def loss(settings: Settings) -> float:
-        return runs.curve(name, settings, seeds[0], contender.make)[-1].loss
-
-    is_searched = contender.rate_step or contender.warmups
-    settings = search.best(contender, loss) if is_searched else contender.start
+    settings = runs.best_settings(name, contender, seeds[0])
     curves, kept = [], []
     for seed in seeds[1:]:
         path = runs.path(name, settings, seed).with_suffix(".pt")

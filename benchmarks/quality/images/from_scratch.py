@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 from pathlib import Path
 
 import torch
@@ -11,10 +10,11 @@ from diffusers import UNet2DModel
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
+from quality import clothes
+from quality.clothes import SIDE
+
 from .denoising import Denoising
 
-FILES = ("train-images-idx3-ubyte.gz", "t10k-images-idx3-ubyte.gz")
-_SIDE, _HEADER = 28, 16
 _PATCH, _WIDTH, _LAYERS, _HEADS = 4, 64, 4, 4
 
 
@@ -23,13 +23,7 @@ class _Clothes(Denoising):
     validated = 512
 
     def __init__(self, folder: Path) -> None:
-        training, held_out = (_read(folder / name) for name in FILES)
-        super().__init__(training, held_out[:1000])
-
-
-def _read(path: Path) -> Tensor:
-    pixels = torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())), dtype=torch.uint8)
-    return pixels[_HEADER:].view(-1, 1, _SIDE, _SIDE) / 127.5 - 1
+        super().__init__(clothes.images(folder), clothes.images(folder, test=True)[:1000])
 
 
 class UNet(_Clothes):
@@ -37,7 +31,7 @@ class UNet(_Clothes):
 
     def model(self) -> nn.Module:
         return UNet2DModel(
-            _SIDE,
+            SIDE,
             in_channels=1,
             out_channels=1,
             block_out_channels=(16, 32, 32),
@@ -88,7 +82,7 @@ class _DiT(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Linear(_PATCH**2, _WIDTH)
-        self.places = nn.Parameter(0.02 * torch.randn((_SIDE // _PATCH) ** 2, _WIDTH))
+        self.places = nn.Parameter(0.02 * torch.randn((SIDE // _PATCH) ** 2, _WIDTH))
         self.time = nn.Sequential(
             nn.Linear(_WIDTH, _WIDTH), nn.SiLU(), nn.Linear(_WIDTH, _WIDTH), nn.SiLU()
         )
@@ -100,7 +94,7 @@ class _DiT(nn.Module):
         time = self.time(get_timestep_embedding(timesteps, _WIDTH))[:, None]
         for block in self.blocks:
             x = block(x, time)
-        patches = self.head(F.layer_norm(x, (_WIDTH,))).mT.unflatten(2, (_SIDE // _PATCH, -1))
+        patches = self.head(F.layer_norm(x, (_WIDTH,))).mT.unflatten(2, (SIDE // _PATCH, -1))
         return (F.pixel_shuffle(patches, _PATCH),)
 
 

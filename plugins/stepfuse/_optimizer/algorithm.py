@@ -43,8 +43,6 @@ class Algorithm:
     state_saving_flags: ClassVar[tuple[str, ...]] = ()
     #: Whether the rule may need whole tensors on a later step, even if the first does not.
     has_occasional_calls: ClassVar[bool] = False
-    #: Options that format 1 lacks and whose defaults are new, with the values that it ran with.
-    format_1_options: ClassVar[tuple[tuple[str, Any], ...]] = ()
     published: ClassVar[Published | None] = None
 
     def __init__(self, run: Run) -> None:

@@ -74,7 +74,6 @@ def restore_omitted(algorithm: Algorithm, saved: SavedGroup) -> None:
     values = saved.values
     if values.get("format_version") != 2 or not _is_from_a_folder(saved):
         return
-    values.update(dict(algorithm.format_1_options) | values)
     averages = any(isinstance(x, Average) and x.applies_to(values) for x in algorithm.parts)
     halves = [state for param, _, state in saved.entries if param.dtype in HALF_DTYPES]
     if averages and halves and not any(CORRECTION in state for state in halves):

@@ -51,13 +51,16 @@ class Loader:
             for group in groups:
                 group.values["algorithm"] = declaration.name
         checks = {name: option.check for name, option in declaration.options.items()}
-        moves = False
+        moves, version = False, migrations.FORMAT_VERSION
         for group in groups:
             heirs = (other.name for other in declaration.family if _takes_over(other, group))
             loading.check_writer(group, next(heirs, None))
             distributed_checkpoint.restore_omitted(algorithm, group)
-            migrations.upgrade(group, algorithm.format_1_options)
+            version = min(version, migrations.upgrade(group))
             distributed_checkpoint.drop_leftovers(algorithm, group)
+        for part in algorithm.parts if version < migrations.FORMAT_VERSION else ():
+            part.upgrade(groups, version)
+        for group in groups:
             clipping.resume(group)
             loading.complete(group, algorithm.needed, checks)
             unneeded = {*algorithm.needed({**group.own})}.difference(algorithm.needed(group.values))
@@ -83,7 +86,11 @@ class Loader:
         """For an optimizer that an earlier release pickled."""
         run = self._algorithm.run
         saved = {"state": run.optimizer.state, "param_groups": run.groups}
-        for own, group in zip(run.groups, self._converted(saved, run.groups), strict=True):
+        # As a fresh optimizer's groups would, these lack whatever only that release kept.
+        kept = {"params", "param_names", "algorithm", *self._declaration.options}
+        fresh = [{key: own[key] for key in kept & own.keys()} for own in run.groups]
+        for own, group in zip(run.groups, self._converted(saved, fresh), strict=True):
+            loading.drop(own, *own.keys() - group.values.keys())
             own.update(group.values)
             run.optimizer.state.update({param: state for param, _, state in group.entries})
 

@@ -59,6 +59,7 @@ class Optimizer(torch.optim.Optimizer):
         self._clipping.check()
         if (wrapper := _torch.constructing_zero()) is not None:
             zero.join(self._run, self._loader, self._modes, wrapper)
+        self._survey()
         self._backend.check(self._run.device)
         host.constructed()
 
@@ -198,6 +199,8 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        if isinstance(self.defaults, Defaults):  # the constructor is past its own groups
+            self._survey()
         self._intake.hook(param_group["params"])
 
     @outside_inference_mode
@@ -293,9 +296,9 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         loading.drop(self.defaults, "differentiable")  # torch adds it, and few classes take it
         if settings is not None:
-            # An earlier release's pickle lacks the options that came after it.
+            # An earlier release's pickle lacks newer options, and may have some that have gone.
             defaults = self.declaration.defaults(Scope.GROUP, Scope.SHARED)
-            defaults.update(self.declaration.algorithm.format_1_options)  # later ones have them
+            loading.drop(self.defaults, *self.defaults.keys() - self.declaration.options.keys())
             for group in (self.defaults, *self.param_groups):
                 group.update(defaults | group)
             settings = self.declaration.defaults(Scope.OPTIMIZER) | settings
@@ -328,6 +331,10 @@ class Optimizer(torch.optim.Optimizer):
     def _show_defaults(self) -> None:
         """With the settings, so that ``type(o)(params, **o.defaults)`` is the same optimizer."""
         self.defaults = Defaults(self.defaults | self._run.settings, self._algorithm)
+
+    def _survey(self) -> None:
+        for part in self._algorithm.parts:
+            part.survey()
 
     def _start(self, group: Group) -> None:
         for param in group["params"]:

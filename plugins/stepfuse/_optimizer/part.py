@@ -35,8 +35,14 @@ class Part:
     def start(self, group: Group) -> None:
         """Look at a new group."""
 
+    def survey(self) -> None:
+        """Look at all the groups: when the constructor has added its own, and after any other."""
+
     def prepare(self, params: list[Tensor]) -> None:
         """Look at tensors before their first step. Only here may the host read the device."""
+
+    def upgrade(self, groups: list[SavedGroup], version: int) -> None:
+        """Edit saved groups of an earlier format, ``version``, into today's."""
 
     def resume(self, saved: SavedGroup) -> None:
         """Check or edit a saved group, ours or adopted, once it has all its options."""

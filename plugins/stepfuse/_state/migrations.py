@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from .loading import SavedGroup
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: Where a pickled optimizer has the options that are not in its groups.
 PICKLED_SETTINGS = "_execution"
 
 
-def upgrade(saved: SavedGroup, format_1_options: Iterable[tuple[str, Any]]) -> None:
-    """Each new format adds its step here. A published release's state counts as format 0.
+def upgrade(saved: SavedGroup) -> int:
+    """Mark a group as of today's format, and return its own. A published release's counts as 0.
 
     Format 2 added forms, and what format 1 has is its plain one. `recoding` does the rest.
+    Format 3 changed only Auto, which has its step in `Part.upgrade`.
     """
     version = saved.values.get("format_version", 0)
     if not isinstance(version, int) or version < 0:
@@ -25,9 +25,8 @@ def upgrade(saved: SavedGroup, format_1_options: Iterable[tuple[str, Any]]) -> N
             f"This state has format {version}, and this stepfuse reads formats up to "
             f"{FORMAT_VERSION}. Upgrade stepfuse."
         )
-    if version == 1:
-        saved.values.update(format_1_options)
     saved.values["format_version"] = FORMAT_VERSION
+    return version
 
 
 def take_settings(pickled: dict[str, Any]) -> dict[str, Any]:

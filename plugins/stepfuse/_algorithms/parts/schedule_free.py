@@ -41,8 +41,12 @@ class ScheduleFree(Average):
 
     def start(self, group: Group) -> None:
         group.update(weight_sum=0.0, train_mode=True)
-        self._momenta.add(group["betas"][0])
         self._warn_of_coarse_weights(group)
+
+    def survey(self) -> None:
+        # A group that has stepped keeps its entry, so a change that it has had still shows.
+        fresh = (x for x in self.run.groups if isinstance(x["weight_sum"], float))
+        self._momenta.update(float(group["betas"][0]) for group in fresh)
 
     def prepare(self, params: list[Tensor]) -> None:
         # Hosts cast the weights after the constructor.

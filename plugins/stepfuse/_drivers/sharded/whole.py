@@ -1,7 +1,7 @@
 """The part of a rule that needs whole matrices, on tensors that are sharded.
 
 If it follows from the gradient alone, one exchange is enough: every rank gathers the gradient,
-works that part out, and keeps its own rows. The state of that part is small, and on every rank.
+works that part out, and keeps its own rows. The state of that part is on every rank.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from stepfuse._drivers.passes import Passes, inputs
-from stepfuse._language.domains import domains, whole_domain
+from stepfuse._language.domains import domains
 from stepfuse._language.matrices import in_full_precision
 from stepfuse._language.operations import REDUCTIONS, Op
-from stepfuse._language.trace import Trace
+from stepfuse._language.trace import Holds, Trace
 from stepfuse._language.values import Value, in_order, operands
 from stepfuse._state import storage
 from stepfuse._state.shards import Shard
@@ -48,14 +48,15 @@ class Whole:
         self.passes = Passes(trace, found, ROWS, frozenset(ends), self.stores)
         self._ends = ends
 
-        has_own_rows = (
-            x.op in (Op.PARAM, Op.NOISE) or (x.op is Op.STATE and found[x] == whole_domain(trace))
-            for x in leaves
+        # State that has other forms is stored by rows. Any other can be on every rank.
+        encodable = (trace.states[x.detail] for x in leaves if x.op is Op.STATE)
+        has_own_rows = any(x.op in (Op.PARAM, Op.NOISE) for x in leaves) or any(
+            spec.holds is not Holds.EXACT for spec in encodable
         )
         stored = {x for store in self.stores for x in store if x is not None}
         #: Whether sharded tensors can run this rule.
         self.is_possible = all(x.op is not Op.SUPPLIED for x in found) and (
-            not self._calls or not (any(has_own_rows) or self.passes.last or stored - known)
+            not self._calls or not (has_own_rows or self.passes.last or stored - known)
         )
 
     def __bool__(self) -> bool:

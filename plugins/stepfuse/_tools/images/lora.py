@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from stepfuse._tools.errors import UserError
@@ -15,22 +16,22 @@ _RANK = 8
 
 
 class Adapted(nn.Module):
-    def __init__(self, base: nn.Linear | nn.Conv2d) -> None:
+    def __init__(self, base: nn.Linear | nn.Conv2d, rank: int, alpha: float) -> None:
         super().__init__()
-        self.base = base
+        self.base, self.scale = base, alpha / rank
         self.down: Any
         self.up: Any
         if isinstance(base, nn.Linear):
-            self.down = nn.Linear(base.in_features, _RANK, bias=False)
-            self.up = nn.Linear(_RANK, base.out_features, bias=False)
+            self.down = nn.Linear(base.in_features, rank, bias=False)
+            self.up = nn.Linear(rank, base.out_features, bias=False)
         else:
             geometry = {key: getattr(base, key) for key in ("kernel_size", "stride", "padding")}
-            self.down = nn.Conv2d(base.in_channels, _RANK, **geometry, bias=False)
-            self.up = nn.Conv2d(_RANK, base.out_channels, 1, bias=False)
+            self.down = nn.Conv2d(base.in_channels, rank, **geometry, bias=False)
+            self.up = nn.Conv2d(rank, base.out_channels, 1, bias=False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.up(self.down(x))
+        return torch.add(self.base(x), self.up(self.down(x)), alpha=self.scale)
 
 
 def pretrained() -> nn.Module:
@@ -42,10 +43,10 @@ def pretrained() -> nn.Module:
         raise UserError(f"Could not get {MODEL} (143 MB). Check the connection. {error}") from None
 
 
-def add_lora(model: nn.Module) -> nn.Module:
-    """To every linear layer and convolution of the U-Net's blocks. All else is frozen."""
+def add_lora(model: nn.Module, rank: int = _RANK, alpha: float = _RANK) -> nn.Module:
+    """To every linear layer and convolution of the model's blocks. All else is frozen."""
     model.requires_grad_(False)
     for name, layer in [*model.named_modules()]:
         if isinstance(layer, nn.Linear | nn.Conv2d) and "block" in name:
-            model.set_submodule(name, Adapted(layer))
+            model.set_submodule(name, Adapted(layer, rank, alpha))
     return model

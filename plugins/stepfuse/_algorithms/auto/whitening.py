@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from stepfuse._language.matrices import matmul, with_aligned_columns
-from stepfuse._language.stacked import norm
 from stepfuse._language.values import Shape
-from stepfuse._optimizer.part import Part
-from stepfuse._state.loading import SavedGroup
 
+from .roots import Accuracy, identity_like, inverse_root
+
+# Added to a covariance whose diagonal is about 1, which bounds how far noise is amplified.
+_DAMPING = 0.03
 # A longer side is whitened in equal blocks, which bounds the work and the state per weight.
 _LARGEST_BLOCK = 256
 # A side whose largest divisor is this many times too small for a block is padded with zeros.
@@ -67,23 +68,6 @@ def _blocks(length: int, largest: int) -> tuple[int, int]:
     return -(-length // block), block
 
 
-class EarlierBlocks(Part):
-    """Format 1 cut a side into blocks of its largest divisor, however small. Their scales stay."""
-
-    def resume(self, saved: SavedGroup) -> None:
-        if saved.values["behaviour"] != "1":
-            return
-        for param, _, state in saved.entries:
-            for key in state.keys() & {"covariance", "inverse_root"} if param.ndim > 1 else ():
-                old, (count, block, _) = state[key], shorter_side(tuple(param.shape))[1]
-                side = min(len(param), param[0].numel())
-                if old.ndim == 3 and old.shape[1] < block and len(old) * old.shape[1] == side:
-                    diagonal = pad(
-                        old.diagonal(dim1=1, dim2=2).flatten(), (0, count * block - side)
-                    )
-                    state[key] = diagonal.view(count, block).diag_embed()
-
-
 def identity(shape: Shape, params: Tensor) -> Tensor:
     """The root's first value, for a tensor whose first gradients the guard skips."""
     return torch.eye(shape[1], device=params.device).expand(shape)
@@ -96,7 +80,6 @@ def whiten(
     root: Tensor,
     *,
     is_columns: bool,
-    damping: float,
     refresh: bool,
 ) -> Tensor:
     """Move ``covariance`` towards that of ``x`` by ``mix``, and multiply ``x`` by ``root``.
@@ -128,7 +111,7 @@ def whiten(
     mix = mix if mix.ndim in (0, root.ndim) else mix.view(-1, *[1] * (root.ndim - 1))
     covariance.lerp_(product, mix)
     if refresh:
-        fresh = inverse_root(covariance.view(-1, block, block), damping).view(root.shape)
+        fresh = damped_inverse_root(covariance.view(-1, block, block)).view(root.shape)
         torch.where(mix > 0, fresh.to(root.dtype), root, out=root)
     root = root.to(x.dtype)
     factors = (given, root) if is_columns else (root, given)
@@ -143,25 +126,8 @@ def whiten(
     return result[:, :height, :width].reshape(shape).contiguous() if extra else result
 
 
-def inverse_root(covariance: Tensor, damping: float) -> Tensor:
-    """Each damped covariance to the power -1/2.
-
-    Newton-Schulz iteration with Chen and Chow's scaling. An eigendecomposition would make the
-    host wait for a GPU.
-    """
-    size = covariance.shape[1]
-    eye = torch.eye(size, dtype=covariance.dtype, device=covariance.device)
-    y = covariance + damping * eye
-    scale = norm(y)
-    y, z = y / scale, None  # z starts as the identity
-    # The roots of zy's eigenvalues lie between this and 1. Any below it are amplified less.
-    low = math.sqrt(damping / (2 * size))
-    while True:
-        stretch = math.sqrt(3 / (1 + low + low * low))
-        product = y if z is None else matmul(z, y)
-        step = torch.add(1.5 * stretch * eye, product, alpha=-0.5 * stretch**3)
-        z = step if z is None else matmul(step, z)
-        low = stretch * low * (3 - (stretch * low) ** 2) / 2
-        if low >= 0.999:
-            return z * scale.rsqrt()
-        y = matmul(y, step)
+def damped_inverse_root(covariance: Tensor) -> Tensor:
+    """Return each damped covariance, whose diagonal is about 1, to the power -1/2."""
+    eye = identity_like(covariance)
+    accuracy = Accuracy(_DAMPING / (2 * len(eye)), 0.999)
+    return inverse_root(covariance.add(eye, alpha=_DAMPING), accuracy, eye)

@@ -1,0 +1,62 @@
+"""LoRAs that teach the flow transformer a new subject or style."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from quality import clothes
+from stepfuse._tools.images import lora, pictures
+
+from .flow import FlowMatching, pretrained
+
+_HELD_OUT, _MOST_IMAGES = 128, 100
+
+
+def bags(folder: Path) -> Tensor:
+    """A new subject."""
+    return clothes.images(folder)[clothes.labels(folder) == clothes.BAG]
+
+
+def emoji(folder: Path) -> Tensor:
+    """A new style, light on dark as the clothes are."""
+    return -pictures.read(pictures.twemoji(), clothes.SIDE, _HELD_OUT + _MOST_IMAGES).mean(1, True)
+
+
+def negatives(folder: Path) -> Tensor:
+    """A style far from the base's own: dark clothes on white, lying on their side."""
+    return -clothes.images(folder, test=True).mT
+
+
+def outlines(folder: Path) -> Tensor:
+    """Another far style: the clothes' edges alone."""
+    images = clothes.images(folder, test=True)[: _HELD_OUT + _MOST_IMAGES]
+    return F.max_pool2d(images, 3, 1, 1) - images - 1
+
+
+class ImageLora(FlowMatching):
+    """A LoRA on every linear layer of the flow transformer's blocks."""
+
+    updates, validate_every = 800, 40
+
+    def __init__(
+        self,
+        subject: Callable[[Path], Tensor],
+        folder: Path,
+        *,
+        rank: int,
+        alpha: float,
+        batch_size: int,
+        images: int = _MOST_IMAGES,
+    ) -> None:
+        found = subject(folder)
+        super().__init__(found[_HELD_OUT:][:images], found[:_HELD_OUT])
+        self._base = pretrained(folder)
+        self._rank, self._alpha, self.batch_size = rank, alpha, batch_size
+
+    def model(self) -> nn.Module:
+        return lora.add_lora(copy.deepcopy(self._base), self._rank, self._alpha)

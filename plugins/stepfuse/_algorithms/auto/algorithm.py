@@ -1,0 +1,160 @@
+"""Auto's coefficients for a step, and its running values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from stepfuse._algorithms.parts import average, distance, estimate, schedule_free, step_size
+from stepfuse._drivers.tasks import Coefficients
+from stepfuse._errors import OptionError
+from stepfuse._language.columns import plain
+from stepfuse._language.scalars import Scalar, scalar, total, where
+from stepfuse._optimizer.algorithm import Algorithm, Totals
+from stepfuse._optimizer.run import Group
+from stepfuse._optimizer.tensor_options import as_number
+from stepfuse._state.blocks import Slot
+
+from . import rule, search
+from .kinds import LOW_RANK, RECENCY, ChoiceOfKind, kind_of
+from .migration import EarlierFormats
+from .search import EVIDENCE, STEPS, Search
+
+# Step k is 1 + _HASTE / k times longer, as the first steps have the furthest to go.
+_HASTE = 25
+_MOST_GROWTH = 1.5  # of Prodigy's d in a step, so that steady gradients still get a warm-up
+_REFRESH_EVERY = 8  # steps between inverse roots, or a sketch's updates
+_FIRST_SKETCH = 2  # the step on which a LoRA's down matrices first have a gradient
+_D_COEF = 0.6
+_CLEAN = 1.5  # gradients are clean if Prodigy's estimate is this many times the rate
+_SHARED = (*estimate.RUNNING, EVIDENCE, STEPS, "k")  # k numbers the next step
+
+
+class _Phase(NamedTuple):
+    step: int
+    zero_start: bool
+
+
+class _Distance(distance.Distance):
+    def prepare(self, params: list[Tensor]) -> None:
+        if not self.run.groups[0][LOW_RANK]:  # only Prodigy's estimate needs it
+            super().prepare(params)
+
+
+class AutoAlgorithm(Algorithm):
+    phase_reads = ("step", "zero_start")
+    uses = (
+        ChoiceOfKind,
+        EarlierFormats,
+        step_size.StepSize,
+        schedule_free.ScheduleFree,
+        _Distance,
+    )
+    sums = ("a", "b", "along_way", "along_update", "moved")
+    running = (*_SHARED, LOW_RANK, "weight_sum", "train_mode")
+    state_saving_flags = ("zero_start",)
+    rule = staticmethod(rule.update)
+
+    def start(self, group: Group) -> None:
+        if group["betas"][0] == 0:
+            raise OptionError("betas[0]=0 leaves Auto no way to find its average. Raise it.")
+        first = self.run.groups[0]
+        if group is first:
+            group.update(dict.fromkeys(_SHARED, 0.0), d=group["d0"], k=1)
+        # A group that is added later takes k too, or it would hasten a d that has arrived.
+        group.update({key: first[key] for key in _SHARED})
+
+    def phase(self, group: Group, slot: Slot, state: dict[str, Any]) -> _Phase:
+        return _Phase(state["step"], distance.starts_at_zero(state))
+
+    def coefficients(self, group: Group, phase: _Phase) -> Coefficients:
+        step, beta2, low_rank = phase.step, group["betas"][1], group[LOW_RANK]
+        h, (mix, xi, _) = self._step_size(group), _mixing(group)
+        numbers = {
+            "h": h,
+            "average_mix": mix,
+            "h_xi": h * xi,
+            "lean": average.lean(group),
+            "decay": group["weight_decay"],
+            "mix": _unbiased_mix(beta2, step),
+        }
+        if low_rank:
+            updates, since = divmod(max(step - _FIRST_SKETCH, 0), _REFRESH_EVERY)
+            refresh = step >= _FIRST_SKETCH and since == 0
+            numbers["sketch_mix"] = _unbiased_mix(beta2**_REFRESH_EVERY, updates + 1)
+        else:
+            refresh = step % _REFRESH_EVERY == 0 or step.bit_count() == 1
+            settings = self._estimate()
+            numbers |= {"beta3": settings.memory, "gamma": settings.weight(scalar(group["d"]))}
+        flags = {
+            "low_rank": low_rank,
+            "zero_start": phase.zero_start,
+            "decays": group["weight_decay"] != 0,
+            "refresh": refresh,
+        }
+        return Coefficients(flags, numbers)
+
+    def close(self, groups: Sequence[Group], totals: Totals) -> None:
+        running = self._next_d({name: total(totals[name]) for name in self.sums})
+        for group, moved in zip(groups, totals["moved"], strict=True):
+            weight_sum = where(moved > 0, _mixing(group).weight_sum, group["weight_sum"])
+            group.update(running, weight_sum=weight_sum, k=group["k"] + 1)
+
+    def _next_d(self, sums: dict[str, Scalar]) -> dict[str, Any]:
+        """Return it with the running values behind it."""
+        first, lr = self.in_numbers(self.run.groups[0]), search.overall_lr(self.run.groups)
+        d, running, is_clean = scalar(first["d"]), dict[str, Any](), None
+        next_d = d
+        if not first[LOW_RANK]:
+            settings = self._estimate()
+            if lr is not None:  # or the distance that a faster group covers would raise d for all
+                fastest = max(as_number(group["lr"]) for group in self.run.groups)
+                settings = settings._replace(coefficient=_D_COEF * lr / fastest)
+            running = settings.advance(first, settings.weight(d) * sums["a"], sums["b"])
+            next_d = running["d"].at_most(_MOST_GROWTH * d)
+            found = settings.coefficient * running["d_numerator"]
+            is_clean = found > _CLEAN * d * sums["b"]
+        if lr is not None:
+            this = _search(first)
+            counts = this.is_on() & (sums["along_update"] > 0)
+            evidence = this.judged(sums["along_way"] / sums["along_update"], is_clean)
+            next_d = where(counts, next_d.at_least(this.pushed()), next_d)
+            running[EVIDENCE] = where(counts, evidence, this.evidence)
+            running[STEPS] = where(counts, this.steps + 1, this.steps)
+        return running | {"d": step_size.capped(next_d, first["d_max"])}
+
+    def _step_size(self, group: Group) -> Scalar:
+        factor: Scalar | float = _schedule(group)
+        if (lr := search.overall_lr(self.run.groups)) is not None:
+            this = _search(group)
+            searched = this.boost().at_least(factor) / lr
+            factor = where(this.is_on(), searched, factor)
+        return scalar(group["d"]) * plain(group["lr"]) * factor
+
+    def _estimate(self) -> estimate.Estimate:
+        first = self.in_numbers(self.run.groups[0])
+        return estimate.Estimate(first["d0"], first["d_max"], first["betas"][1] ** 0.5, _D_COEF)
+
+
+def _search(group: Group) -> Search:
+    d, evidence, steps = (scalar(group[key]) for key in ("d", EVIDENCE, STEPS))
+    return Search(d, evidence, steps, is_lora=group[LOW_RANK])
+
+
+def _schedule(group: Group) -> float:
+    return float(1 + _HASTE / group["k"]) * kind_of(group).decay(group["k"])
+
+
+def _mixing(group: Group) -> average.Mixing:
+    """The search's long steps count no more than others would."""
+    weight = _schedule(group) * group["k"] ** (RECENCY / 2)  # it is squared
+    # A LoRA's d is left out, so that the average stays near the start while the search lasts.
+    d = 1.0 if group[LOW_RANK] else group["d"]
+    return average.mixing(group, scalar(d) * plain(group["lr"] * weight))
+
+
+def _unbiased_mix(memory: float, count: int) -> float:
+    """Return the share of sample number ``count`` in a moving average that owes nothing to 0."""
+    return (1 - memory) / (1 - memory**count)

@@ -1,0 +1,69 @@
+"""Auto's constants for a LoRA and for a whole model, and the choice between them."""
+
+from __future__ import annotations
+
+import math
+from itertools import chain
+from typing import NamedTuple
+
+from stepfuse._optimizer.part import Part
+from stepfuse._optimizer.run import Group, Run
+
+from .shapes import is_low_rank
+
+#: Step k counts k ** RECENCY times in the average, which so lags by a fixed share of any run.
+#: A larger betas[0] shortens the average too, and one that is too short keeps more noise.
+RECENCY = 3
+#: Each group's note of the choice, which a run keeps from its first step on.
+LOW_RANK = "low_rank"
+
+
+class Kind(NamedTuple):
+    betas: tuple[float, float]
+    #: The steps after which the rate falls as the root of the step count.
+    steady_steps: float
+
+    def decay(self, k: int) -> float:
+        return min(1.0, math.sqrt(self.steady_steps / k))
+
+
+LORA = Kind((0.3, 0.99), 300)
+WHOLE_MODEL = Kind((0.8, 0.99), math.inf)
+
+
+def kind_of(group: Group) -> Kind:
+    return LORA if group[LOW_RANK] else WHOLE_MODEL
+
+
+def trains_a_lora(run: Run) -> bool:
+    return is_low_rank(chain.from_iterable(run.params_of_all_ranks()))
+
+
+class ChoiceOfKind(Part):
+    """Also fills in the default ``betas``, which depend on it."""
+
+    def resolve(self, defaults: Group) -> None:
+        defaults["betas"] = defaults["betas"] or WHOLE_MODEL.betas
+
+    def start(self, group: Group) -> None:
+        first = self.run.groups[0]
+        group["betas"] = group["betas"] or self.run.defaults["betas"]
+        _choose(group, group is not first and first[LOW_RANK])
+
+    def survey(self) -> None:
+        if self.run.groups[0]["k"] == 1 and not any(self.run.optimizer.state.values()):
+            low_rank = trains_a_lora(self.run)
+            for group in self.run.groups:
+                _choose(group, low_rank)
+            self.run.defaults["betas"] = _betas(self.run.defaults, kind_of(self.run.groups[0]))
+
+
+def _choose(group: Group, low_rank: bool) -> None:
+    group[LOW_RANK] = low_rank
+    group["betas"] = _betas(group, kind_of(group))
+
+
+def _betas(group: Group, kind: Kind) -> tuple[float, float]:
+    """Return the group's own, if the user gave it any."""
+    is_default = group["betas"] is LORA.betas or group["betas"] is WHOLE_MODEL.betas
+    return kind.betas if is_default else group["betas"]

@@ -1,0 +1,66 @@
+"""Inverse square roots by Newton-Schulz iteration, with Chen and Chow's scaling.
+
+An eigendecomposition would make the host wait for a GPU. Tensors here are stacked.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._language.matrices import matmul
+from stepfuse._language.stacked import norm
+
+_TINY = 1e-30
+
+
+class Accuracy(NamedTuple):
+    """Eigenvalues above ``least`` times the matrix's norm get ``share`` of their due, or more.
+
+    None gets more than its due. Each tenfold in ``least`` costs about one iteration.
+    """
+
+    least: float
+    share: float
+
+
+def identity_like(matrices: Tensor) -> Tensor:
+    """Return one that is shared, as making it is a launch. It must not be changed."""
+    return _identity(matrices.shape[1], matrices.dtype, matrices.device)
+
+
+@lru_cache(maxsize=16)
+def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.eye(size, dtype=dtype, device=device)
+
+
+def inverse_root(matrices: Tensor, accuracy: Accuracy, eye: Tensor) -> Tensor:
+    """Return each positive definite matrix to the power -1/2."""
+    scale = norm(matrices)
+    root, factor = _newton_schulz(matrices / scale, accuracy, eye)
+    return root * scale.div_(factor**2).rsqrt_()
+
+
+def unscaled_inverse_root(matrices: Tensor, accuracy: Accuracy) -> Tensor:
+    """Return a multiple of `inverse_root`, in fewer launches. A matrix may be 0."""
+    y = matrices / norm(matrices).add_(_TINY)
+    return _newton_schulz(y, accuracy, identity_like(y))[0]
+
+
+def _newton_schulz(y: Tensor, accuracy: Accuracy, eye: Tensor) -> tuple[Tensor, float]:
+    """Return the inverse roots of matrices whose norm is 1, and a number to multiply them by."""
+    z, factor = None, 1.0  # z starts as the identity
+    low = math.sqrt(accuracy.least)  # the roots of zy's eigenvalues lie between this and 1
+    while True:
+        stretch = math.sqrt(3 / (1 + low + low * low))
+        product = y if z is None else matmul(z, y)
+        step = torch.add(eye, product, alpha=-((stretch * factor) ** 2) / 3)
+        z, factor = step if z is None else matmul(step, z), factor * 1.5 * stretch
+        low = stretch * low * (3 - (stretch * low) ** 2) / 2
+        if low >= accuracy.share:
+            return z, factor
+        y = matmul(y, step)

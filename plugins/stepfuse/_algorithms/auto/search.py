@@ -1,0 +1,100 @@
+"""The search for the step size d, which opens a run.
+
+It is a range test (Smith, arXiv:1506.01186). The weights travel faster and faster until going
+further the same way would raise the loss, and d is a fixed share of that distance. The sign of the
+slope shows this even in one image's gradient, and from any starting point.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepfuse._language.scalars import Scalar, where
+from stepfuse._optimizer.readings import ADAM_SIZED
+from stepfuse._optimizer.run import Group
+from stepfuse._optimizer.tensor_options import as_number
+
+from .shapes import is_tall
+
+#: The evidence that the search has gone far enough: the sum of the slopes since it was last 0.
+#: Noise stops the search for a few steps, and only a lasting rise takes this to `CERTAIN`.
+EVIDENCE, CERTAIN = "d_evidence", 0.6
+#: The steps that it has taken. It ends in any case before it could reward memorising the data.
+STEPS, _MOST_STEPS = "d_search_steps", 100
+
+# The sum of the rates at which the slope turns, over the best d. It is much the same for LoRAs of
+# image and text models, and for a full fine-tune.
+_TRAVEL = 30.0
+_MOST_SLOPE = 0.3  # that one step counts for
+_PUSH = 0.25  # the share by which the travel grows in a step
+_FAR_BELOW = 4.5e-6  # a LoRA's d is pushed harder the nearer it is to this, which none needs
+_MOST_PUSH = 2.0
+# Above this d, as with a small alpha, both of a LoRA's factors have outgrown their first values.
+# Each then multiplies the other's steps, so d grows only as the root of the travel.
+_OUTGROWN = 1e-2
+_CLEAN_SLOPE = CERTAIN / 5.5  # so that the sixth clean step in a row ends the search
+
+
+class Search(NamedTuple):
+    """One step of it."""
+
+    d: Scalar
+    evidence: Scalar
+    steps: Scalar
+    is_lora: bool
+
+    def is_on(self) -> Scalar:
+        return (self.evidence < CERTAIN) & (self.steps < _MOST_STEPS)
+
+    def boost(self) -> Scalar:
+        """Return the multiple of d at which this step keeps the travel in proportion to d."""
+        boost = self._push() * _TRAVEL
+        return boost * (self.d / _OUTGROWN).at_least(1.0) if self.is_lora else boost
+
+    def pushed(self) -> Scalar:
+        """Return d after this step."""
+        growth = 1 + self._push()
+        if self.is_lora:
+            growth = where(self.d > _OUTGROWN, growth.sqrt(), growth)
+        return self.d * growth
+
+    def judged(self, slope: Scalar, is_clean: Scalar | None) -> Scalar:
+        """Return the evidence after a step with this ``slope``, which is negative downhill.
+
+        Clean gradients are left to Prodigy's estimate: a transformer from scratch is ruined well
+        before its slope turns.
+        """
+        counted = slope.at_least(-_MOST_SLOPE).at_most(_MOST_SLOPE)
+        if is_clean is not None:
+            counted = where(is_clean, _CLEAN_SLOPE, counted)
+        return (self.evidence + counted).at_least(0.0)
+
+    def _push(self) -> Scalar:
+        """Return the share by which this step adds to the travel."""
+        share: Scalar | float = _PUSH
+        if self.is_lora:
+            share = ((_FAR_BELOW / self.d) ** (1 / 3)).at_least(_PUSH).at_most(_MOST_PUSH)
+        return where(self.evidence > 0, 0.0, share)
+
+
+def overall_lr(groups: Sequence[Group]) -> float | None:
+    """Return the ``lr`` that the user gave the run as a whole, which the search divides out.
+
+    Otherwise d would make up for it. It is the nearest to 1 in the groups' range, without LoRA+'s
+    groups of up matrices. With None the search waits: in the first steps of a warm-up, or so as
+    not to hide a rate that was meant for Adam.
+    """
+    each = [as_number(group["lr"]) for group in groups]
+    rates = {*each} - {0}
+    if len(rates) > 1 and 1 not in rates:
+        pairs = zip(each, groups, strict=True)
+        rates = {rate for rate, group in pairs if rate and not _has_only_ups(group)} or rates
+    if max(rates, default=0) < ADAM_SIZED:
+        return None
+    return float(min(max(1.0, min(rates)), max(rates)))
+
+
+def _has_only_ups(group: Group) -> bool:
+    """Any other group alternates, so its first few tensors tell."""
+    return all(is_tall(param.shape) for param in group["params"][:3])

@@ -1,0 +1,100 @@
+"""The direction for a LoRA's thin matrices: whitened along the long side, then orthogonalised.
+
+A few directions dominate the long side, a layer's inputs or outputs. A sketch tracks those, and
+the momentum is shrunk along each to the size of the rest. Tensors here are stacked, and are taken
+with the short side as rows.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepfuse._language.matrices import matmul
+from stepfuse._language.values import Shape
+
+from .roots import Accuracy, identity_like, inverse_root, unscaled_inverse_root
+from .shapes import is_tall, sides
+
+_DIRECTIONS = 8
+# The least variance assumed outside the sketch, of a mean of 1. It bounds how far noise is raised.
+_LEAST_REST = 0.02
+# Each iteration costs four launches for every shape, so these ask for no more than training needs.
+_POLAR = Accuracy(2.5e-3, 0.6)  # three iterations, on every step
+_SHRINKAGE = Accuracy(3e-4, 0.95)
+_ORTHONORMAL = Accuracy(2e-2, 0.998)
+
+
+class Sketch(NamedTuple):
+    """The state of the long side's whitening."""
+
+    #: Orthonormal rows that span its strongest directions.
+    basis: Tensor
+    #: The covariance within them.
+    covariance: Tensor
+    #: The share of each that is taken out of the momentum.
+    excess: Tensor
+
+
+def basis_shape(shape: Shape) -> tuple[int, int]:
+    length = max(sides(shape))
+    return min(_DIRECTIONS, length // 2), length
+
+
+def narrow_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return that of the momentum and the basis. Their scale is fixed, so 16 bits will do."""
+    return dtype if dtype == torch.float64 else torch.float16
+
+
+def first_basis(shape: tuple[int, int], like: Tensor) -> Tensor:
+    """Return cosine waves. The first is flat, as is the mean that activations often share."""
+    count, length = shape
+    places = torch.arange(0.5, length, device=like.device) * (math.pi / length)
+    waves = (torch.arange(count, device=like.device)[:, None] * places).cos()
+    return waves / waves.norm(dim=1, keepdim=True)
+
+
+def direction(momentum: Tensor, *state: Tensor) -> Tensor:
+    """Return the update, at any scale. ``state`` is a `Sketch`, and then what `_learn` takes."""
+    sketch, tall = Sketch(*state[:3]), is_tall(momentum.shape[1:])
+
+    def lines(x: Tensor) -> Tensor:
+        return x.flatten(2).mT if tall else x.flatten(2)
+
+    def times(a: Tensor, b: Tensor) -> Tensor:
+        """Multiply into the parameter's layout, so that nothing large is transposed."""
+        return matmul(b.mT, a.mT).mT if tall else matmul(a, b)
+
+    y, basis = lines(momentum), sketch.basis.to(momentum.dtype)
+    if state[3:]:
+        basis = _learn(sketch, basis, lines(state[3]), state[4].view(-1, 1, 1))
+    removed = times(matmul(matmul(y, basis.mT), sketch.excess), basis)
+    y = torch.sub(y, removed, out=removed)
+    if y.shape[1] > 1:
+        y = times(unscaled_inverse_root(matmul(y, y.mT), _POLAR), y)
+    return (y.mT if tall else y).reshape(momentum.shape).contiguous()
+
+
+def _learn(sketch: Sketch, basis: Tensor, x: Tensor, mix: Tensor) -> Tensor:
+    """Move the sketch towards ``x``, whose rms is about 1, and return its new basis.
+
+    This is one step of subspace iteration. The sketch stays as it is where ``mix`` is 0.
+    """
+    (count, length), covariance, rank = basis.shape[1:], sketch.covariance, x.shape[1]
+    inside, eye = matmul(x, basis.mT), identity_like(covariance)
+    covariance.lerp_(matmul(inside.mT, inside).div_(rank), mix)
+    left_over = length - covariance.diagonal(0, 1, 2).sum(1).view(-1, 1, 1)
+    rest = left_over.div_(length - count).clamp_min_(_LEAST_REST)
+    root = inverse_root(torch.addcmul(covariance, rest, eye), _SHRINKAGE, eye)
+    pull = matmul(root, matmul(root, inside.mT)).mul_(mix / rank)
+    # The part of x that lies outside the basis turns it.
+    basis = matmul(eye - matmul(pull, inside), basis).add_(matmul(pull, x))
+    basis = matmul(inverse_root(matmul(basis, basis.mT), _ORTHONORMAL, eye), basis)
+    learns = mix > 0
+    torch.where(learns, basis.to(sketch.basis.dtype), sketch.basis, out=sketch.basis)
+    excess = torch.addcmul(eye, rest.sqrt_(), root, value=-1)
+    torch.where(learns, excess, sketch.excess, out=sketch.excess)
+    return basis
