@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-#: Auto recomputes its inverse roots once in so many steps, and more often in the first so many.
+#: Auto refreshes its whitening once in so many steps, and on a whole model more often in the first so many.
 CYCLE = 8
 
 

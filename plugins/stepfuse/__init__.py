@@ -31,7 +31,7 @@ __all__ = [
     "Prodigy",
     "ProdigyPlusScheduleFree",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _introduce([globals()[name] for name in __all__])
 _Optimizer._host_class = _Unattended  # noqa: SLF001  (set here, as the core knows no trainer)

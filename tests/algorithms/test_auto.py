@@ -43,7 +43,7 @@ def reference(start, steps, d, decay, gradient=cases.gradient):
     states, s, numerator, weights = [{} for _ in start], 0, 0, 0
     evidence = 0
     for k in range(1, steps + 1):
-        searches = evidence < 0.6 and k <= 100
+        searches = evidence < 0.6 and k <= 50
         push = 0.25 if searches and evidence == 0 else 0
         h, weight = d * max(1 + 25 / k, 30 * push), (d * (1 + 25 / k)) ** 2 * k**RECENCY
         weights += weight

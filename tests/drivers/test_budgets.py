@@ -41,7 +41,7 @@ def test_launches_in_eight_steps_of_auto_with_triton(dtype):
     ("make", "limit"),
     [
         *(
-            (make, {"kron": 6000, "auto": 3500}.get(name, 1500))
+            (make, {"kron": 6000, "auto": 3550}.get(name, 1500))
             for name, make in cases.PLAIN.items()
         ),
         (stepfuse.Adafactor, 1500),

@@ -107,6 +107,30 @@ def test_it_trains_saves_samples_logs_fuses_and_resumes(name, tmp_path):
     )
 
 
+NETWORKS = {
+    "rank 1": "--network_module networks.lora --network_dim 1",
+    "LoCon with LoRA+": f"{lora()} --network_args conv_dim=4 loraplus_lr_ratio=16",
+    "LoHa": lycoris("algo=loha"),
+    "LoKr": lycoris("algo=lokr", "factor=2"),
+    "DoRA": lycoris("algo=lora", "dora_wd=True"),
+}
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_auto_trains_each_kind_of_lora(network, tmp_path):
+    name = "train_network-loha" if "lycoris" in NETWORKS[network] else "train_network"
+    script, flags = prepared(name, tmp_path)
+    flags = flags.replace(TRAINERS[name][0], NETWORKS[network]) + (
+        " --optimizer_type kohya_hooks.AutoScheduleFree --learning_rate 1 --max_train_steps 80"
+        f" --cache_latents --network_train_unet_only --save_state --logging_dir {tmp_path}/a/logs"
+    )
+    journey.run(install, script, tmp_path / "a", flags)
+    groups = torch.load(tmp_path / "a" / "out-state" / "optimizer.bin")["param_groups"]
+    losses = journey.curves_in(tmp_path / "a")["loss/current"]
+    assert all(group["low_rank"] and group["d"] > 1e-4 for group in groups)
+    assert sum(losses[-20:]) < 0.85 * sum(losses[:20])
+
+
 @pytest.mark.parametrize("name", ["Prodigy", "ProdigyPlusScheduleFree"])
 def test_textual_inversion_finds_the_step_size_of_a_masked_run(name, tmp_path):
     script, flags = prepared("train_textual_inversion", tmp_path)

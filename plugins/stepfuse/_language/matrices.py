@@ -50,6 +50,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         else:
             result = _aligned_empty(a, *a.shape[1:-1], columns)
         _one_at_a_time(torch.mm, a, b, result)
+    elif _is_padded(a) and _is_padded(b):
+        result = torch.bmm(a, b)
     else:
         count = math.prod(a.shape[:-2])
         result = torch.bmm(_padded(a), _padded(b))
@@ -63,6 +65,20 @@ def with_aligned_columns(x: Tensor) -> Tensor:
     wide = x.new_zeros(*x.shape[:-1], _rounded_up(x.shape[-1]))
     wide[..., : x.shape[-1]] = x
     return wide.flatten(0, -3)
+
+
+def with_aligned_sides(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a stack as ``dtype``, with the rows and columns of zeros that `matmul` would add.
+
+    A chain of products then pads only once. The result may be ``x`` itself.
+    """
+    if not x.is_cpu or (x.shape[1] | x.shape[2]) % _ALIGNMENT == 0:
+        return x.to(dtype)
+    if x.stride(1) < x.stride(2):
+        return with_aligned_sides(x.mT, dtype).mT
+    wide = x.new_zeros(len(x), *map(_rounded_up, x.shape[1:]), dtype=dtype)
+    wide[:, : x.shape[1], : x.shape[2]] = x
+    return wide
 
 
 def times_inverse(q: Tensor, x: Tensor, left: bool) -> Tensor:
@@ -94,8 +110,11 @@ def _rounded_up(length: int) -> int:
 
 
 def _is_padded(x: Tensor) -> bool:
-    sides = x.shape[-2] | x.shape[-1] | int(x.storage_offset())
-    return x.ndim == 3 and len(x) >= torch.get_num_threads() and sides % _ALIGNMENT == 0
+    if x.ndim != 3:
+        return False
+    count, rows, columns = x.shape
+    sides = rows | columns | int(x.storage_offset())
+    return sides % _ALIGNMENT == 0 and count >= torch.get_num_threads()
 
 
 def _padded(x: Tensor) -> Tensor:

@@ -38,22 +38,21 @@ def _identity(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.eye(size, dtype=dtype, device=device)
 
 
-def inverse_root(matrices: Tensor, accuracy: Accuracy, eye: Tensor) -> Tensor:
+def inverse_root(matrices: Tensor, accuracy: Accuracy) -> Tensor:
     """Return each positive definite matrix to the power -1/2."""
     scale = norm(matrices)
-    root, factor = _newton_schulz(matrices / scale, accuracy, eye)
+    root, factor = _newton_schulz(matrices / scale, accuracy)
     return root * scale.div_(factor**2).rsqrt_()
 
 
 def unscaled_inverse_root(matrices: Tensor, accuracy: Accuracy) -> Tensor:
     """Return a multiple of `inverse_root`, in fewer launches. A matrix may be 0."""
-    y = matrices / norm(matrices).add_(_TINY)
-    return _newton_schulz(y, accuracy, identity_like(y))[0]
+    return _newton_schulz(matrices / norm(matrices).add_(_TINY), accuracy)[0]
 
 
-def _newton_schulz(y: Tensor, accuracy: Accuracy, eye: Tensor) -> tuple[Tensor, float]:
+def _newton_schulz(y: Tensor, accuracy: Accuracy) -> tuple[Tensor, float]:
     """Return the inverse roots of matrices whose norm is 1, and a number to multiply them by."""
-    z, factor = None, 1.0  # z starts as the identity
+    eye, z, factor = identity_like(y), None, 1.0  # z starts as the identity
     low = math.sqrt(accuracy.least)  # the roots of zy's eigenvalues lie between this and 1
     while True:
         stretch = math.sqrt(3 / (1 + low + low * low))

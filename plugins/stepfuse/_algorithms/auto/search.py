@@ -21,7 +21,8 @@ from .shapes import is_tall
 #: Noise stops the search for a few steps, and only a lasting rise takes this to `CERTAIN`.
 EVIDENCE, CERTAIN = "d_evidence", 0.6
 #: The steps that it has taken. It ends in any case before it could reward memorising the data.
-STEPS, _MOST_STEPS = "d_search_steps", 100
+STEPS = "d_search_steps"
+_MOST_STEPS_OF_A_LORA, _MOST_STEPS = 100, 50  # a whole model has Prodigy's estimate to fall back on
 
 # The sum of the rates at which the slope turns, over the best d. It is much the same for LoRAs of
 # image and text models, and for a full fine-tune.
@@ -45,7 +46,8 @@ class Search(NamedTuple):
     is_lora: bool
 
     def is_on(self) -> Scalar:
-        return (self.evidence < CERTAIN) & (self.steps < _MOST_STEPS)
+        most_steps = _MOST_STEPS_OF_A_LORA if self.is_lora else _MOST_STEPS
+        return (self.evidence < CERTAIN) & (self.steps < most_steps)
 
     def boost(self) -> Scalar:
         """Return the multiple of d at which this step keeps the travel in proportion to d."""

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepfuse._language.matrices import matmul
+from stepfuse._language.matrices import matmul, with_aligned_sides
 from stepfuse._language.values import Shape
 
 from .roots import Accuracy, identity_like, inverse_root, unscaled_inverse_root
@@ -59,42 +59,50 @@ def first_basis(shape: tuple[int, int], like: Tensor) -> Tensor:
 
 def direction(momentum: Tensor, *state: Tensor) -> Tensor:
     """Return the update, at any scale. ``state`` is a `Sketch`, and then what `_learn` takes."""
-    sketch, tall = Sketch(*state[:3]), is_tall(momentum.shape[1:])
+    sketch, tall, dtype = Sketch(*state[:3]), is_tall(momentum.shape[1:]), momentum.dtype
+    rank, length = sorted(sides(momentum.shape[1:]))
 
     def lines(x: Tensor) -> Tensor:
-        return x.flatten(2).mT if tall else x.flatten(2)
+        return with_aligned_sides(x.flatten(2).mT if tall else x.flatten(2), dtype)
 
     def times(a: Tensor, b: Tensor) -> Tensor:
         """Multiply into the parameter's layout, so that nothing large is transposed."""
         return matmul(b.mT, a.mT).mT if tall else matmul(a, b)
 
-    y, basis = lines(momentum), sketch.basis.to(momentum.dtype)
+    y, basis = lines(momentum), with_aligned_sides(sketch.basis, dtype)
     if state[3:]:
-        basis = _learn(sketch, basis, lines(state[3]), state[4].view(-1, 1, 1))
-    removed = times(matmul(matmul(y, basis.mT), sketch.excess), basis)
+        basis = _learn(sketch, basis, lines(state[3]), rank, state[4].view(-1, 1, 1))
+    removed = times(matmul(matmul(y, basis.mT), with_aligned_sides(sketch.excess, dtype)), basis)
     y = torch.sub(y, removed, out=removed)
-    if y.shape[1] > 1:
+    if rank > 1:
         y = times(unscaled_inverse_root(matmul(y, y.mT), _POLAR), y)
+    y = _cut(y, rank, length)
     return (y.mT if tall else y).reshape(momentum.shape).contiguous()
 
 
-def _learn(sketch: Sketch, basis: Tensor, x: Tensor, mix: Tensor) -> Tensor:
+def _learn(sketch: Sketch, basis: Tensor, x: Tensor, rank: int, mix: Tensor) -> Tensor:
     """Move the sketch towards ``x``, whose rms is about 1, and return its new basis.
 
     This is one step of subspace iteration. The sketch stays as it is where ``mix`` is 0.
     """
-    (count, length), covariance, rank = basis.shape[1:], sketch.covariance, x.shape[1]
-    inside, eye = matmul(x, basis.mT), identity_like(covariance)
-    covariance.lerp_(matmul(inside.mT, inside).div_(rank), mix)
+    (count, length), covariance = sketch.basis.shape[1:], sketch.covariance
+    inside, eye, own_eye = matmul(x, basis.mT), identity_like(basis), identity_like(covariance)
+    covariance.lerp_(_cut(matmul(inside.mT, inside).div_(rank), count, count), mix)
     left_over = length - covariance.diagonal(0, 1, 2).sum(1).view(-1, 1, 1)
     rest = left_over.div_(length - count).clamp_min_(_LEAST_REST)
-    root = inverse_root(torch.addcmul(covariance, rest, eye), _SHRINKAGE, eye)
+    damped = with_aligned_sides(torch.addcmul(covariance, rest, own_eye), x.dtype)
+    root = inverse_root(damped, _SHRINKAGE)
     pull = matmul(root, matmul(root, inside.mT)).mul_(mix / rank)
     # The part of x that lies outside the basis turns it.
     basis = matmul(eye - matmul(pull, inside), basis).add_(matmul(pull, x))
-    basis = matmul(inverse_root(matmul(basis, basis.mT), _ORTHONORMAL, eye), basis)
-    learns = mix > 0
-    torch.where(learns, basis.to(sketch.basis.dtype), sketch.basis, out=sketch.basis)
-    excess = torch.addcmul(eye, rest.sqrt_(), root, value=-1)
+    basis = matmul(inverse_root(matmul(basis, basis.mT), _ORTHONORMAL), basis)
+    learns, narrow = mix > 0, _cut(basis, count, length).to(sketch.basis.dtype)
+    torch.where(learns, narrow, sketch.basis, out=sketch.basis)
+    excess = torch.addcmul(own_eye, rest.sqrt_(), _cut(root, count, count), value=-1)
     torch.where(learns, excess, sketch.excess, out=sketch.excess)
     return basis
+
+
+def _cut(x: Tensor, rows: int, columns: int) -> Tensor:
+    """Undo `with_aligned_sides`."""
+    return x if x.shape[1:] == (rows, columns) else x[:, :rows, :columns]

@@ -130,4 +130,4 @@ def damped_inverse_root(covariance: Tensor) -> Tensor:
     """Return each damped covariance, whose diagonal is about 1, to the power -1/2."""
     eye = identity_like(covariance)
     accuracy = Accuracy(_DAMPING / (2 * len(eye)), 0.999)
-    return inverse_root(covariance.add(eye, alpha=_DAMPING), accuracy, eye)
+    return inverse_root(covariance.add(eye, alpha=_DAMPING), accuracy)
