@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-#: Auto refreshes its whitening once in so many steps, and on a whole model more often in the first so many.
+#: Auto refreshes its whitening once in so many steps, or more often in the first so many.
 CYCLE = 8
 
 

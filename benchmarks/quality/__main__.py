@@ -21,11 +21,13 @@ from .contenders import BASELINE, CONTENDERS
 from .images import comparison
 from .images.contenders import BY_TASK
 from .quick import comparison as quick
-from .runs import QUICK, QUICK_REPORTED, TASKS, Runs
+from .quick import robustness
+from .runs import CONTINUED, QUICK, QUICK_REPORTED, TASKS, VARIED, Runs
 
 _SEEDS = (0, 1, 2, 3)  # the first is for searches
 _CLIPPED, _CLIPPING_SEEDS = "language_model", (1, 2, 3, 4, 5)
 _TEXTS = ("train.de", "train.en", "valid.de", "valid.en")
+_CHOICES = [task for task in TASKS if task != CONTINUED]
 _CLOTHES_TASKS = {"unet", "dit", "dit_long", *(x for x in QUICK if "german" not in x)}
 
 
@@ -35,7 +37,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--clothes", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--images", type=Path, help="a folder to fine-tune on (default: emoji)")
     parser.add_argument("--out", type=Path, default=Path("build/quality"))
-    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "quick"], default=[*TASKS])
+    parser.add_argument("--tasks", nargs="+", choices=[*_CHOICES, "quick"], default=_CHOICES)
     parser.add_argument("--optimizers", nargs="+", choices=[*CONTENDERS, "Muon", "SOAP"])
     args = parser.parse_args()
     args.tasks = [*dict.fromkeys(y for x in args.tasks for y in (QUICK if x == "quick" else [x]))]
@@ -85,7 +87,11 @@ def _on_quick_tasks(tasks: list[str], args: argparse.Namespace) -> str:
         results[task] = quick.measure(Runs(task, data, args.out), _SEEDS)
     reported = {task: results[task] for task in tasks if task in QUICK_REPORTED}
     quick.draw(reported or results, args.out / "quick.png")
-    return f"## Quick LoRAs\n\n{quick.table(results)}\n"
+    sections = f"## Quick LoRAs\n\n{quick.table(results)}\n"
+    if VARIED in tasks:
+        varied, continued = (Runs(task, args.clothes, args.out) for task in (VARIED, CONTINUED))
+        sections += f"\n## {VARIED}, varied\n\n{robustness.table(varied, continued, _SEEDS)}\n"
+    return sections
 
 
 def main() -> None:

@@ -20,9 +20,11 @@ from .training import Point, train
 QUICK_TUNED_ON = ("emoji_r16", "bags_r4", "negatives_r64", "german_r16")
 QUICK_REPORTED = ("emoji_r4", "bags_r64", "outlines_r16", "german_r4")
 QUICK = (*QUICK_REPORTED, *QUICK_TUNED_ON)
+#: The task whose run is varied, and the same from a trained LoRA.
+VARIED, CONTINUED = "emoji_r4", "emoji_r4_continued"
 # Named as text, so that a task's packages are imported only if it has to be trained.
 TASKS = {
-    **{name: f"quality.quick.tasks:{name}" for name in QUICK},
+    **{name: f"quality.quick.tasks:{name}" for name in (*QUICK, CONTINUED)},
     "translation": "quality.translation:Translation",
     "language_model": "quality.language_model:LanguageModel",
     "lora": "quality.lora:Lora",

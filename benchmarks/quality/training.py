@@ -58,7 +58,7 @@ def train(
         optimizer.step()
         seconds += time.process_time() - start
         if update % task.validate_every == 0:
-            curve.append(Point(update, seconds, _validate(task, model, optimizer)))
+            curve.append(Point(update, seconds, validate(task, model, optimizer)))
             progress.set_postfix(loss=curve[-1].loss)
     if then is not None:
         getattr(optimizer, "eval", list)()
@@ -67,7 +67,8 @@ def train(
 
 
 @torch.no_grad()
-def _validate(task: Task, model: torch.nn.Module, optimizer: Any) -> float:
+def validate(task: Task, model: torch.nn.Module, optimizer: Any) -> float:
+    """Return the held-out loss of the weights that would be saved."""
     switched = [model, optimizer] if hasattr(optimizer, "eval") else [model]
     for each in switched:
         each.eval()

@@ -10,11 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from quality import clothes
+from quality.contenders import MasterAdamW, Settings
+from quality.training import train
 from stepfuse._tools.images import lora, pictures
 
 from .flow import FlowMatching, pretrained
 
-_HELD_OUT, _MOST_IMAGES = 128, 100
+_HELD_OUT, _IMAGES = 128, 100
+_FIRST_RUNS_SEED = 100
 
 
 def bags(folder: Path) -> Tensor:
@@ -24,7 +27,7 @@ def bags(folder: Path) -> Tensor:
 
 def emoji(folder: Path) -> Tensor:
     """A new style, light on dark as the clothes are."""
-    return -pictures.read(pictures.twemoji(), clothes.SIDE, _HELD_OUT + _MOST_IMAGES).mean(1, True)
+    return -pictures.read(pictures.twemoji(), clothes.SIDE, _HELD_OUT + _IMAGES).mean(1, True)
 
 
 def negatives(folder: Path) -> Tensor:
@@ -34,7 +37,7 @@ def negatives(folder: Path) -> Tensor:
 
 def outlines(folder: Path) -> Tensor:
     """Another far style: the clothes' edges alone."""
-    images = clothes.images(folder, test=True)[: _HELD_OUT + _MOST_IMAGES]
+    images = clothes.images(folder, test=True)[: _HELD_OUT + _IMAGES]
     return F.max_pool2d(images, 3, 1, 1) - images - 1
 
 
@@ -51,12 +54,26 @@ class ImageLora(FlowMatching):
         rank: int,
         alpha: float,
         batch_size: int,
-        images: int = _MOST_IMAGES,
     ) -> None:
         found = subject(folder)
-        super().__init__(found[_HELD_OUT:][:images], found[:_HELD_OUT])
+        super().__init__(found[_HELD_OUT:][:_IMAGES], found[:_HELD_OUT])
         self._base = pretrained(folder)
         self._rank, self._alpha, self.batch_size = rank, alpha, batch_size
 
     def model(self) -> nn.Module:
         return lora.add_lora(copy.deepcopy(self._base), self._rank, self._alpha)
+
+
+class Continued(FlowMatching):
+    """Goes on from a LoRA that AdamW has trained for a quarter of the task's updates."""
+
+    def __init__(self, make: Callable[[Path], ImageLora], folder: Path) -> None:
+        task = make(folder)
+        vars(self).update(vars(task), updates=task.updates, validate_every=task.updates)
+        task.updates = task.validate_every = task.updates // 4
+        finished: list[nn.Module] = []
+        train(task, MasterAdamW, Settings(8e-3, clip=1.0), _FIRST_RUNS_SEED, then=finished.append)
+        (self._trained,) = finished
+
+    def model(self) -> nn.Module:
+        return copy.deepcopy(self._trained)
