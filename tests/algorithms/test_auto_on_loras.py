@@ -120,7 +120,7 @@ def test_degenerate_gradients_give_steps_of_the_usual_size(gradient):
         optimizer.step()
     for param, z in zip(params, before, strict=True):
         moved = (optimizer.state[param]["z"] - z).square().mean().sqrt()
-        assert float(moved) in [pytest.approx(0.3e-3 * x, rel=1e-3) for x in (1 + 25 / 120, 7.5)]
+        assert float(moved) == pytest.approx(0.3e-3 * (1 + 25 / 120), rel=1e-3)
 
 
 def gain(params, optimizer, steps=range(300)):
@@ -175,6 +175,18 @@ def test_it_finds_its_rate_from_a_trained_lora():
     left = float(earlier_autos.loss(copies).detach())
     went_on = left - train(first, params, range(60, 360))
     assert gain(copies, fresh, range(60, 360)) > 0.8 * went_on > 0
+
+
+@pytest.mark.parametrize(("lr", "rises"), [(1.0, True), (0.5, False)])
+def test_a_search_that_ended_low_is_made_up_for_unless_lr_asks_for_less(lr, rises):
+    params = first_weights("lora")
+    optimizer = make(params, lr)
+    optimizer.param_groups[0].update(d=1e-3, d_evidence=1.0)
+    train(optimizer, params, range(300))
+    d = float(optimizer.param_groups[0]["d"])
+    assert d > 1.9e-3 if rises else d == 1e-3
+    train(optimizer, params, range(300, 400))
+    assert float(optimizer.param_groups[0]["d"]) == d
 
 
 @pytest.mark.parametrize("lr", [0.25, 2.0])

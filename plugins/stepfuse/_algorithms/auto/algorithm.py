@@ -20,7 +20,7 @@ from stepfuse._state.blocks import Slot
 from . import rule, search
 from .kinds import LOW_RANK, RECENCY, ChoiceOfKind, kind_of
 from .migration import EarlierFormats
-from .search import EVIDENCE, STEPS, Search
+from .search import EVIDENCE, SHORTFALL, STEPS, Search
 
 # Step k is 1 + _HASTE / k times longer, as the first steps have the furthest to go.
 _HASTE = 25
@@ -28,8 +28,9 @@ _MOST_GROWTH = 1.5  # of Prodigy's d in a step, so that steady gradients still g
 _REFRESH_EVERY = 8  # steps between inverse roots, or a sketch's updates
 _FIRST_SKETCH = 2  # the step on which a LoRA's down matrices first have a gradient
 _D_COEF = 0.6
+_NEARLY_1, _MOST_BETA = 0.9, 0.5
 _CLEAN = 1.5  # gradients are clean if Prodigy's estimate is this many times the rate
-_SHARED = (*estimate.RUNNING, EVIDENCE, STEPS, "k")  # k numbers the next step
+_SHARED = (*estimate.RUNNING, EVIDENCE, STEPS, SHORTFALL, "k")  # k numbers the next step
 
 
 class _Phase(NamedTuple):
@@ -102,28 +103,35 @@ class AutoAlgorithm(Algorithm):
             weight_sum = where(moved > 0, _mixing(group).weight_sum, group["weight_sum"])
             group.update(running, weight_sum=weight_sum, k=group["k"] + 1)
 
-    def _next_d(self, sums: dict[str, Scalar]) -> dict[str, Any]:
+    def _next_d(self, sums: dict[str, Scalar]) -> dict[str, Scalar]:
         """Return it with the running values behind it."""
         first, lr = self.in_numbers(self.run.groups[0]), search.overall_lr(self.run.groups)
-        d, running, is_clean = scalar(first["d"]), dict[str, Any](), None
-        next_d = d
+        d, slope = scalar(first["d"]), sums["along_way"] / sums["along_update"]
+        has_moved, this = sums["along_update"] > 0, _search(first)
+        searches, running, is_clean = this.is_on() & has_moved, {"d": d}, None
         if not first[LOW_RANK]:
-            settings = self._estimate()
-            if lr is not None:  # or the distance that a faster group covers would raise d for all
-                fastest = max(as_number(group["lr"]) for group in self.run.groups)
-                settings = settings._replace(coefficient=_D_COEF * lr / fastest)
-            running = settings.advance(first, settings.weight(d) * sums["a"], sums["b"])
-            next_d = running["d"].at_most(_MOST_GROWTH * d)
-            found = settings.coefficient * running["d_numerator"]
-            is_clean = found > _CLEAN * d * sums["b"]
+            running, is_clean = self._estimated(first, sums, lr)
+        elif _may_top_up(first, lr):
+            was = {"d": d, SHORTFALL: scalar(first[SHORTFALL])}
+            for key, new in zip(was, search.topped_up(*was.values(), slope), strict=True):
+                running[key] = where(searches, was[key], where(has_moved, new, was[key]))
         if lr is not None:
-            this = _search(first)
-            counts = this.is_on() & (sums["along_update"] > 0)
-            evidence = this.judged(sums["along_way"] / sums["along_update"], is_clean)
-            next_d = where(counts, next_d.at_least(this.pushed()), next_d)
-            running[EVIDENCE] = where(counts, evidence, this.evidence)
-            running[STEPS] = where(counts, this.steps + 1, this.steps)
-        return running | {"d": step_size.capped(next_d, first["d_max"])}
+            running["d"] = where(searches, running["d"].at_least(this.pushed()), running["d"])
+            running[EVIDENCE] = where(searches, this.judged(slope, is_clean), this.evidence)
+            running[STEPS] = where(searches, this.steps + 1, this.steps)
+        return running | {"d": step_size.capped(running["d"], first["d_max"])}
+
+    def _estimated(
+        self, first: Group, sums: dict[str, Scalar], lr: float | None
+    ) -> tuple[dict[str, Scalar], Scalar]:
+        """Return the values of Prodigy's estimate, and whether it shows clean gradients."""
+        d, settings = scalar(first["d"]), self._estimate()
+        if lr is not None:  # or the distance that a faster group covers would raise d for all
+            fastest = max(as_number(group["lr"]) for group in self.run.groups)
+            settings = settings._replace(coefficient=_D_COEF * lr / fastest)
+        running = settings.advance(first, settings.weight(d) * sums["a"], sums["b"])
+        is_clean = settings.coefficient * running["d_numerator"] > _CLEAN * d * sums["b"]
+        return running | {"d": running["d"].at_most(_MOST_GROWTH * d)}, is_clean
 
     def _step_size(self, group: Group) -> Scalar:
         factor: Scalar | float = _schedule(group)
@@ -140,7 +148,17 @@ class AutoAlgorithm(Algorithm):
 
 def _search(group: Group) -> Search:
     d, evidence, steps = (scalar(group[key]) for key in ("d", EVIDENCE, STEPS))
-    return Search(d, evidence, steps, is_lora=group[LOW_RANK])
+    return Search(d, evidence, steps, group["d_max"], is_lora=group[LOW_RANK])
+
+
+def _may_top_up(group: Group, lr: float | None) -> bool:
+    """With a lower ``lr``, a low rate is what the user asked for.
+
+    With a higher ``betas[0]``, gradients are taken near the average, where the slope towards the
+    newest weights is downhill at any rate.
+    """
+    is_early = group["k"] <= kind_of(group).steady_steps
+    return bool(is_early and (lr or 0) >= _NEARLY_1 and group["betas"][0] <= _MOST_BETA)
 
 
 def _schedule(group: Group) -> float:

@@ -48,7 +48,7 @@ def _upgrade_group(values: dict[str, Any], may_search: bool) -> None:
         d = values.get("d", 0.0)
         is_short = d < _STALLED or d > values.get("d_prev", d)
         evidence = 0.0 if may_search and is_short else search.CERTAIN
-    values.update({search.EVIDENCE: evidence, search.STEPS: 0.0})
+    values.update({search.EVIDENCE: evidence, search.STEPS: 0.0, search.SHORTFALL: 0.0})
     if {"k", "d", "weight_sum"} <= values.keys():  # the next step keeps its share of the average
         k, d = values["k"], values["d"] if values[LOW_RANK] else 1.0
         values["weight_sum"] *= k ** (RECENCY - recency) * (kind.decay(k) / d) ** 2

@@ -36,6 +36,11 @@ _MOST_PUSH = 2.0
 _OUTGROWN = 1e-2
 _CLEAN_SLOPE = CERTAIN / 5.5  # so that the sixth clean step in a row ends the search
 
+#: The evidence, after the search, that a LoRA's d is too low: how far the slopes have lately been
+#: below `_LEAST_SLOPE`. At a good rate the weights overshoot their average, so slopes are uphill.
+SHORTFALL, _CLEAR_SHORTFALL = "d_shortfall", 0.8
+_LEAST_SLOPE, _TOP_UP = 0.012, 1.4
+
 
 class Search(NamedTuple):
     """One step of it."""
@@ -43,11 +48,13 @@ class Search(NamedTuple):
     d: Scalar
     evidence: Scalar
     steps: Scalar
+    d_max: float | None
     is_lora: bool
 
     def is_on(self) -> Scalar:
         most_steps = _MOST_STEPS_OF_A_LORA if self.is_lora else _MOST_STEPS
-        return (self.evidence < CERTAIN) & (self.steps < most_steps)
+        is_open = (self.evidence < CERTAIN) & (self.steps < most_steps)
+        return is_open if self.d_max is None else is_open & (self.d < self.d_max)
 
     def boost(self) -> Scalar:
         """Return the multiple of d at which this step keeps the travel in proportion to d."""
@@ -67,7 +74,7 @@ class Search(NamedTuple):
         Clean gradients are left to Prodigy's estimate: a transformer from scratch is ruined well
         before its slope turns.
         """
-        counted = slope.at_least(-_MOST_SLOPE).at_most(_MOST_SLOPE)
+        counted = _clipped(slope)
         if is_clean is not None:
             counted = where(is_clean, _CLEAN_SLOPE, counted)
         return (self.evidence + counted).at_least(0.0)
@@ -78,6 +85,21 @@ class Search(NamedTuple):
         if self.is_lora:
             share = ((_FAR_BELOW / self.d) ** (1 / 3)).at_least(_PUSH).at_most(_MOST_PUSH)
         return where(self.evidence > 0, 0.0, share)
+
+
+def topped_up(d: Scalar, shortfall: Scalar, slope: Scalar) -> tuple[Scalar, Scalar]:
+    """Return the next d and `SHORTFALL`.
+
+    Where little is left to learn, as in a LoRA that is continued, noise turns the slope early and
+    the search ends low. Steps of an even size then show a slope that stays downhill.
+    """
+    shortfall = (shortfall + _LEAST_SLOPE - _clipped(slope)).at_least(0.0)
+    is_clear = shortfall > _CLEAR_SHORTFALL
+    return where(is_clear, d * _TOP_UP, d), where(is_clear, 0.0, shortfall)
+
+
+def _clipped(slope: Scalar) -> Scalar:
+    return slope.at_least(-_MOST_SLOPE).at_most(_MOST_SLOPE)
 
 
 def overall_lr(groups: Sequence[Group]) -> float | None:
