@@ -26,7 +26,7 @@ LAYERS = [(320, 320), (320, 1280), (768, 320)]
 LORAS = {
     **{name: shape_sets.shapes(name) for name in shape_sets.SETS if "lora" in name},
     "rank 1": pairs(1, *LAYERS),
-    "rank 128": pairs(128, *LAYERS),
+    "rank 256": pairs(256, *LAYERS),
     "a rank for each block": pairs(4, *LAYERS) + pairs(32, *LAYERS),
     "LoCon": [(8, 320, 3, 3), (320, 8, 1, 1), (8, 320, 1, 1), (640, 8, 1, 1)],
     "LoHa": 2 * pairs(8, *LAYERS),

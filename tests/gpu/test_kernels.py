@@ -77,6 +77,6 @@ def test_a_tensor_past_2_to_the_31():
     checks.a_tensor_past_2_to_the_31("cuda")
 
 
-@each(name=[x for x in ALL if x not in PLAIN], usual=only_telling)
+@each(name=[x for x in ALL if x not in PLAIN], telling=["auto-lora"], usual=only_telling)
 def test_every_option_follows_torch(name):
     checks.follows_torch(name, F32, "cuda")

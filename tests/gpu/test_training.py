@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cases
 import kernel_checks as checks
-from cases import PLAIN, assert_same, snapshot
+from cases import ALL, PLAIN, assert_same, snapshot
 from gpu.tiers import BF16, F32, each, only_telling
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has skipped")
@@ -31,7 +31,7 @@ class Training:
         dtype, bits = STORAGE[storage]
         self.params = cases.parameters(SHAPES, dtype, device)
         options = {"backend": "triton" if device == "cuda" else "torch", **bits, **options}
-        self.optimizer = PLAIN[name](self.params, **options)
+        self.optimizer = ALL[name](self.params, **options)
         self.scaler = torch.amp.GradScaler(device, 2.0**12, growth_interval=2, enabled=scaled)
         self.optimizer.attach(scaler=self.scaler)
 
@@ -76,7 +76,7 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@each(name=PLAIN, telling=PLAIN)
+@each(name=[*PLAIN, "auto-lora"], telling=[*PLAIN, "auto-lora"])
 def test_the_torch_backend_follows_a_cpu(name):
     runs = (Training(name, x, backend="torch").run(range(4)) for x in ("cuda", "cpu"))
     assert_close(*runs)
@@ -182,6 +182,20 @@ def test_a_steady_step_never_waits_for_the_gpu(name, way):
         loss.backward()
         run.optimizer.step()
     assert not torch.equal(run.params[0], before)
+
+
+@each(way=_STEADY, telling=["torch"], usual=lambda way: way == "kernels")
+def test_auto_never_waits_on_a_lora_in_its_search_or_as_it_updates_its_sketch(way):
+    run = Training("auto-lora", "cuda", **_STEADY[way]).run(range(3))
+    state = run.optimizer.state[next(x for x in run.params if x.ndim > 1 and x.numel() > 1)]
+    before = state["basis"].clone()
+    for step in range(3, 11):
+        loss = run.loss(step)
+        with never_waiting():
+            loss.backward()
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+    assert not torch.equal(state["basis"], before)
 
 
 @each(name=PLAIN, usual=only_telling)

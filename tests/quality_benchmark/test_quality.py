@@ -8,6 +8,7 @@ import torch
 
 from quality import clipping, eight_bits, report, search, training
 from quality.contenders import BASELINE, CONTENDERS, MasterAdamW, Settings
+from quality.quick import comparison, robustness
 from quality.runs import Runs
 from quality.training import Point, train
 
@@ -79,6 +80,41 @@ def test_spikes_hurt_without_clipping_and_the_table_pairs_each_way_with_the_exac
     fused, _, unclipped = (float(cell.split("%")[0]) for cell in cells)
     assert name.strip() == "Spiky"
     assert 0 < abs(fused) < 20 < 1000 < unclipped
+
+
+class Factored(Line):
+    """Four pairs of thin matrices, as in a LoRA."""
+
+    updates, validate_every = 200, 10
+
+    def model(self):
+        sizes = [(4, 2), (2, 4)] * 4
+        layers = torch.nn.ModuleList(torch.nn.Linear(*size, bias=False) for size in sizes)
+        for up in layers[1::2]:
+            torch.nn.init.zeros_(up.weight)
+        return layers
+
+    def loss(self, model, batch):
+        got = sum(up(down(batch)) for down, up in zip(model[::2], model[1::2], strict=True))
+        noise = 0.3 * torch.randn(4, 4) if model.training else 0
+        return (got - batch + noise).square().sum(), 4
+
+
+def test_a_quick_task_gives_a_share_and_the_gain_that_each_variation_keeps(tmp_path, monkeypatch):
+    monkeypatch.setattr(robustness, "_TEN_SEEDS", (1, 2))
+    runs = Runs("emoji_r4", tmp_path, tmp_path)
+    runs.task = Factored()
+    results = comparison.measure(runs, (0, 1))
+    _, task, tuned_on, rate, *_ = (
+        comparison.table({"emoji_r4": results}).splitlines()[-1].split("|")
+    )
+    assert (task.strip(), tuned_on.strip()) == ("emoji_r4", "no")
+    tried = [float(path.name.split("_")[1][5:]) for path in tmp_path.glob("*/AdamW*")]
+    assert min(tried) < float(rate) < max(tried)
+    rows = robustness.table(runs, runs, (0, 1)).splitlines()[2:]
+    shares = [float(row.split("|")[2].strip(" %")) for row in rows]
+    assert len(set(shares)) > 1
+    assert shares == pytest.approx([100] * 5, abs=10)
 
 
 def test_a_run_that_diverges_stops():

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 from quality import report
 from quality.contenders import BASELINE, CONTENDERS, Contender, MasterAdamW, Settings
 from quality.runs import QUICK_REPORTED, Runs
@@ -45,6 +43,8 @@ def table(results: Results) -> str:
 
 def draw(results: Results, path: Path) -> None:
     """Draw the mean curves, with a dotted line at AdamW's final loss."""
+    from matplotlib.figure import Figure  # which only the extra `quality` has
+
     figure = Figure((2.9 * len(results), 3.2), layout="constrained")
     panels = figure.subplots(1, len(results), squeeze=False)[0]
     for axes, (task, each) in zip(panels, results.items(), strict=True):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from stepfuse._language.values import Shape
 
-#: The largest rank that is taken for a LoRA's.
-LARGEST_RANK = 128
+#: The largest rank that is taken for a LoRA's, and the largest that was measured.
+LARGEST_RANK = 256
 _LEAST_PAIRED = 0.9  # of the matrices' elements
 
 
