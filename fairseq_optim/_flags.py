@@ -10,7 +10,7 @@ import argparse
 import dataclasses
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 
 def flag_name(field: str) -> str:
@@ -37,6 +37,13 @@ def add_flags(parser: argparse.ArgumentParser, config: Any) -> None:
             how = {"type": _or_none(parse) if nullable else parse}
         text = f"{field.metadata['help']} (default: %(default)s)"
         group.add_argument(*names, default=default, help=text, **how)
+    if not hasattr(config, "behaviour"):  # argparse would not say what to do about it
+        hidden: dict[str, Any] = dict.fromkeys(("default", "help"), argparse.SUPPRESS)
+        group.add_argument("--behaviour", type=_refuse, **hidden)
+
+
+def _refuse(text: str) -> NoReturn:
+    raise argparse.ArgumentTypeError("this optimizer has no such option: remove it")
 
 
 def numbers(text: str) -> list[float]:

@@ -87,4 +87,6 @@ def summarise(controls: Controls, trainer: Trainer, obstacle: str | None) -> Non
         f"group rates: {', '.join(f'{rate:g}' for rate in rates)}",
         f"state: {controls.state_bytes() / 1e6:.2f} MB",
     ]
+    if (low_rank := optimizer.param_groups[0].get("low_rank")) is not None:
+        lines.append(f"maths: for {'a LoRA' if low_rank else 'a whole model'}")
     logger.info("\n  ".join(lines))

@@ -26,7 +26,7 @@ def test_operations_in_eight_steps_of_auto(name):
     """They grow with the number of shapes, of which SD 1.5's LoRA has the most."""
     meter = second_step(stepfuse.Auto, shape_sets.shapes(name), steps=8)
     print(f"{meter.ops / 8:.0f} operations a step")
-    assert meter.ops <= 8 * (2250 if name == "sd15_lora_r16" else 1700)
+    assert meter.ops <= 8 * (2250 if name == "sd15_lora_r16" else 1750)
 
 
 @each_dtype

@@ -78,6 +78,9 @@ def test_autos_betas_follow_the_model_unless_they_are_given(caplog):
 
 
 def test_auto_says_to_remove_behaviour(capsys):
+    with pytest.raises(SystemExit):
+        built("auto", "--behaviour", "1")
+    assert "--behaviour: this optimizer has no such option: remove it" in capsys.readouterr().err
     with pytest.raises(ValueError, match="no option 'behaviour'.*remove it"):
         built("auto").load_state_dict(built("auto").state_dict(), {"behaviour": 2})
 
