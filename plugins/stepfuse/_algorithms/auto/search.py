@@ -24,9 +24,9 @@ EVIDENCE, CERTAIN = "d_evidence", 0.6
 STEPS = "d_search_steps"
 _MOST_STEPS_OF_A_LORA, _MOST_STEPS = 100, 50  # a whole model has Prodigy's estimate to fall back on
 
-# The sum of the rates at which the slope turns, over the best d. It is much the same for LoRAs of
-# image and text models, and for a full fine-tune.
-_TRAVEL = 30.0
+# The sum of the rates at which the slope turns, over d. Small transformers' LoRAs learn sooner at
+# 30, but a real U-Net's then ends up to 2 % worse, and that is the nearest to what users train.
+_TRAVEL_OF_A_LORA, _TRAVEL = 40.0, 30.0
 _MOST_SLOPE = 0.3  # that one step counts for
 _PUSH = 0.25  # the share by which the travel grows in a step
 _FAR_BELOW = 4.5e-6  # a LoRA's d is pushed harder the nearer it is to this, which none needs
@@ -58,8 +58,9 @@ class Search(NamedTuple):
 
     def boost(self) -> Scalar:
         """Return the multiple of d at which this step keeps the travel in proportion to d."""
-        boost = self._push() * _TRAVEL
-        return boost * (self.d / _OUTGROWN).at_least(1.0) if self.is_lora else boost
+        if self.is_lora:
+            return self._push() * _TRAVEL_OF_A_LORA * (self.d / _OUTGROWN).at_least(1.0)
+        return self._push() * _TRAVEL
 
     def pushed(self) -> Scalar:
         """Return d after this step."""
