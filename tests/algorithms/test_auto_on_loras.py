@@ -123,6 +123,18 @@ def test_degenerate_gradients_give_steps_of_the_usual_size(gradient):
         assert float(moved) == pytest.approx(0.3e-3 * (1 + 25 / 120), rel=1e-3)
 
 
+def test_a_tensor_whose_gradients_have_become_zero_comes_to_rest():
+    params = cases.parameters(pairs(8, (64, 64)))
+    optimizer, places = make(params, d0=1e-3, d_max=1e-3), []
+    for step in range(90):
+        for at, param in enumerate(params):
+            param.grad = cases.noise(param.shape, at, step) * (at == 1 or step < 10)
+        optimizer.step()
+        places.append([optimizer.state[param]["z"].clone() for param in params])
+    idle, busy = ((now - before).norm() for now, before in zip(places[-1], places[-2], strict=True))
+    assert idle < 1e-3 * busy
+
+
 def gain(params, optimizer, steps=range(300)):
     return float(earlier_autos.loss(params).detach()) - train(optimizer, params, steps)
 
@@ -194,7 +206,7 @@ def test_lr_leaves_the_search_alone_and_then_multiplies_every_step(lr):
     sizes, found = [], []
     for each in (1.0, lr):
         params = first_weights("lora")
-        optimizer = make(params, each)
+        optimizer = make(params, each, betas=(0.6, 0.99))  # so that only the search sets d
         train(optimizer, params, range(110))
         before = optimizer.state[params[0]]["z"].clone()
         train(optimizer, params, [110])

@@ -26,7 +26,7 @@ def test_operations_in_eight_steps_of_auto(name):
     """They grow with the number of shapes, of which SD 1.5's LoRA has the most."""
     meter = second_step(stepfuse.Auto, shape_sets.shapes(name), steps=8)
     print(f"{meter.ops / 8:.0f} operations a step")
-    assert meter.ops <= 8 * (2250 if name == "sd15_lora_r16" else 1750)
+    assert meter.ops <= 8 * (2350 if name == "sd15_lora_r16" else 1800)
 
 
 @each_dtype
@@ -41,7 +41,7 @@ def test_launches_in_eight_steps_of_auto_with_triton(dtype):
     ("make", "limit"),
     [
         *(
-            (make, {"kron": 6000, "auto": 3550}.get(name, 1500))
+            (make, {"kron": 6000, "auto": 3600}.get(name, 1500))
             for name, make in cases.PLAIN.items()
         ),
         (stepfuse.Adafactor, 1500),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -64,15 +65,14 @@ class ImageLora(FlowMatching):
         return lora.add_lora(copy.deepcopy(self._base), self._rank, self._alpha)
 
 
-class Continued(FlowMatching):
+class Continued(ImageLora):
     """Goes on from a LoRA that AdamW has trained for a quarter of the task's updates."""
 
-    def __init__(self, make: Callable[[Path], ImageLora], folder: Path) -> None:
-        task = make(folder)
-        vars(self).update(vars(task), updates=task.updates, validate_every=task.updates)
-        task.updates = task.validate_every = task.updates // 4
-        finished: list[nn.Module] = []
-        train(task, MasterAdamW, Settings(8e-3, clip=1.0), _FIRST_RUNS_SEED, then=finished.append)
+    def __init__(self, subject: Callable[[Path], Tensor], folder: Path, **options: Any) -> None:
+        super().__init__(subject, folder, **options)
+        first, finished = ImageLora(subject, folder, **options), []
+        first.updates = self.updates // 4
+        train(first, MasterAdamW, Settings(8e-3, clip=1.0), _FIRST_RUNS_SEED, then=finished.append)
         (self._trained,) = finished
 
     def model(self) -> nn.Module:

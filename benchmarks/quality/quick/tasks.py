@@ -17,4 +17,4 @@ bags_r64 = partial(ImageLora, bags, rank=64, alpha=64, batch_size=4)
 outlines_r16 = partial(ImageLora, outlines, rank=16, alpha=1, batch_size=4)
 german_r4 = partial(TextLora, rank=4, alpha=1, batch_size=1)
 
-emoji_r4_continued = partial(Continued, emoji_r4)
+emoji_r4_continued = partial(Continued, *emoji_r4.args, **emoji_r4.keywords)

@@ -199,7 +199,7 @@ class Optimizer(torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        if isinstance(self.defaults, Defaults):  # the constructor is past its own groups
+        if isinstance(self.defaults, Defaults):  # else the constructor is still adding its own
             self._survey()
         self._intake.hook(param_group["params"])
 

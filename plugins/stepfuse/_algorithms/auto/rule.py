@@ -16,6 +16,7 @@ from . import thin, whitening
 from .shapes import is_tall, is_thin, sides
 
 _MOMENTUM = 0.9
+_FADED_MOMENTUM = 0.1  # an rms, of about half what a single gradient gives it
 # Of a thin matrix's update. Adam's is about this large too, and momentum keeps it up for many
 # steps, so one d suits it and the tensors that have no momentum.
 _THIN_RMS = 0.3
@@ -26,8 +27,7 @@ _EPS = 1e-15
 
 def update(t: Trace, c: Any) -> None:
     if c.low_rank and is_thin(t.shape):
-        u = _orthogonalised(t, c)
-        u, size = u * (1 / (u.rms() + _EPS)), _THIN_RMS
+        u, size = _orthogonalised(t, c), _THIN_RMS
     else:
         u = _whitened(t, c) if min(sides(t.shape)) > 1 else _scaled(t, c, ())
         # The statistics lag when the gradients change, and a step must not grow with that.
@@ -68,7 +68,7 @@ def _whitened(t: Trace, c: Any) -> Value:
 
 
 def _orthogonalised(t: Trace, c: Any) -> Value:
-    """Return a thin matrix's direction, at any scale."""
+    """Return a thin matrix's direction, with an rms of 1 while it has gradients."""
     narrow = thin.narrow_dtype(t.dtype)
     # One image's gradient can be a hundred times another's, and would own the momentum.
     g = t.grad * (1 / (t.grad.rms() + _EPS))
@@ -84,4 +84,7 @@ def _orthogonalised(t: Trace, c: Any) -> Value:
         t.buffer("excess", t.working_dtype, (shape[0],) * 2, 0.0),
     )
     lesson = (g * scale, c.sketch_mix) if c.refresh else ()
-    return call(thin.direction, nesterov * scale, *sketch, *lesson)
+    u = call(thin.direction, nesterov * scale, *sketch, *lesson)
+    # Without this, a tensor whose gradients have become 0 would go on at full speed for ever.
+    fading = (nesterov.rms() * (1 / _FADED_MOMENTUM)).at_most(1.0)
+    return u * (fading / (u.rms() + _EPS))

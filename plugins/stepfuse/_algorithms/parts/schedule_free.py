@@ -44,7 +44,7 @@ class ScheduleFree(Average):
         self._warn_of_coarse_weights(group)
 
     def survey(self) -> None:
-        # A group that has stepped keeps its entry, so a change that it has had still shows.
+        # Not groups that have stepped, whose sums are tensors: a change to those must still show.
         fresh = (x for x in self.run.groups if isinstance(x["weight_sum"], float))
         self._momenta.update(float(group["betas"][0]) for group in fresh)
 
