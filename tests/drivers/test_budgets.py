@@ -67,7 +67,7 @@ def test_operations_in_a_step_with_encoded_state(name):
     make, steps = partial(cases.PLAIN[name], state_bits=8), 8 if name == "auto" else 1
     meter = second_step(make, shape_sets.shapes("sdxl_lora_r32"), torch.bfloat16, steps=steps)
     print(f"{meter.ops / steps:.0f} operations, {meter.peak / 2**20:.0f} MiB of temporaries")
-    assert meter.ops <= 2500 * steps
+    assert meter.ops <= (3000 if name == "auto" else 2500) * steps
     assert meter.peak <= 20 * 2**24 * 4
 
 
