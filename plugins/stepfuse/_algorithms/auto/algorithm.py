@@ -113,7 +113,7 @@ class AutoAlgorithm(Algorithm):
             running, is_clean = self._estimated(first, sums, lr)
         elif _may_top_up(first, lr):
             was = {"d": d, SHORTFALL: scalar(first[SHORTFALL])}
-            for key, new in zip(was, search.topped_up(*was.values(), slope), strict=True):
+            for key, new in zip(was, search.topped_up(d, was[SHORTFALL], slope), strict=True):
                 running[key] = where(searches, was[key], where(has_moved, new, was[key]))
         if lr is not None:
             running["d"] = where(searches, running["d"].at_least(this.pushed()), running["d"])
