@@ -61,10 +61,6 @@ class Algorithm:
     def start(self, group: Group) -> None:
         """Check a new group's options against each other, and start its running values."""
 
-    def needed(self, group: Group) -> tuple[str, ...]:
-        """The running values that a checkpoint with these options must hold."""
-        return self.running
-
     def rate(self, group: Group) -> Any:
         """The open step's rate, for a log: a number, or a new tensor."""
         factors = (group[key] for part in self.parts for key in part.rate_factors)

@@ -62,9 +62,7 @@ class Loader:
             part.upgrade(groups, version)
         for group in groups:
             clipping.resume(group)
-            loading.complete(group, algorithm.needed, checks)
-            unneeded = {*algorithm.needed({**group.own})}.difference(algorithm.needed(group.values))
-            loading.drop(group.values, *unneeded)
+            loading.complete(group, algorithm.running, checks)
             group.values.update({key: group.own[key] for key in _BITS if group.own.get(key)})
             for part in algorithm.parts:
                 part.resume(group)

@@ -99,7 +99,7 @@ def check_writer(saved: SavedGroup, heir: str | None) -> None:
 
 def complete(
     saved: SavedGroup,
-    needed: Callable[[dict[str, Any]], Collection[str]],
+    running: Collection[str],
     checks: Mapping[str, Callable[[str, Any], Any]],
 ) -> None:
     """Refuse a group without its running values, and give it the options that it lacks."""
@@ -118,14 +118,13 @@ def complete(
             values[key] = value[0]  # torch takes any tensor of one element
         elif key in checks and key != "lr":  # a schedule may end a hair below 0
             values[key] = checks[key](key, value)
-    for key in needed({**saved.own, **values}):
+    for key in running:
         value = values.get(key)
         if key == "train_mode" and key in values and value is None:  # a switch was cut short
             continue
         if not isinstance(value, numbers.Real) or not math.isfinite(value):
             fault = f"has {key}={value!r}" if key in values else f"is missing its {key!r}"
             raise ValueError(f"A saved group {fault}. Use an intact checkpoint, {_REMEDY}.")
-    running = needed({**saved.own})
     for key, value in saved.own.items():
         if key not in running:  # a running value never comes from a fresh optimizer
             values.setdefault(key, checkpoint.plain(value))

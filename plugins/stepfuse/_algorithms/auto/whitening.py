@@ -17,6 +17,7 @@ from stepfuse._language.matrices import matmul, with_aligned_columns
 from stepfuse._language.values import Shape
 
 from .roots import Accuracy, identity_like, inverse_root
+from .shapes import sides
 
 # Added to a covariance whose diagonal is about 1, which bounds how far noise is amplified.
 _DAMPING = 0.03
@@ -41,7 +42,7 @@ class Side(NamedTuple):
 
 def shorter_side(shape: Shape) -> Side:
     """A tie goes to the columns."""
-    rows, columns = shape[0], math.prod(shape[1:])
+    rows, columns = sides(shape)
     count, block = _blocks(min(rows, columns), _LARGEST_BLOCK)
     return Side(rows >= columns, (count, block, block))
 
